@@ -1,0 +1,67 @@
+"""Packaging. tensorflow-federated is installed apart, with --no-deps: see the README."""
+
+import sys
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+if sys.version_info[:2] != (3, 11):
+    sys.exit(
+        "sketch-agg needs Python 3.11. Run: python3.11 -m venv .venv && . .venv/bin/activate, "
+        "then install again."
+    )
+
+# What tensorflow-federated 0.87.0 imports. Its own metadata pins a jaxlib that PyPI has dropped.
+TFF_REQUIREMENTS = [
+    "attrs~=23.1",
+    "cachetools~=5.3",
+    "google-vizier==0.1.11",
+    "jax==0.4.13",
+    "jaxlib==0.4.13",
+    "portpicker~=1.6",
+    "tensorflow-model-optimization==0.7.5",
+]
+
+setup(
+    name="sketch-agg",
+    version="0.1.0",
+    description="Sketched, distributed-DP secure aggregation for TensorFlow Federated",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=[
+        *find_packages(include=["sketch_agg", "sketch_agg.*"]),
+        "sketch_agg_tasks",
+        *(f"sketch_agg_tasks.{name}" for name in find_packages("tasks")),
+    ],
+    package_dir={"sketch_agg_tasks": "tasks"},
+    package_data={"sketch_agg": ["py.typed"]},
+    install_requires=[
+        "absl-py~=1.4",
+        "cryptography>=42",
+        "dp-accounting==0.4.3",
+        "grpcio~=1.59",
+        "matplotlib>=3.8",
+        "mlxtend==0.23.4",
+        "numpy~=1.25",
+        "pandas>=2.1",
+        "pyyaml>=6",
+        "scipy~=1.11",
+        "tensorflow~=2.14.1",
+        "tensorflow-privacy==0.9.0",
+        "tqdm~=4.64",
+        *TFF_REQUIREMENTS,
+    ],
+    extras_require={
+        "ray": ["ray>=2.40"],
+        "dev": ["hypothesis", "mypy", "psutil", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
+    },
+    entry_points={
+        "console_scripts": ["sketch-agg = sketch_agg.cli.main:main"],
+        "sketch_agg.tasks": [
+            "digits = sketch_agg_tasks.digits:load",
+            "emnist = sketch_agg_tasks.emnist:load",
+            "stackoverflow = sketch_agg_tasks.stackoverflow:load",
+            "classify = sketch_agg_tasks.classify:load",
+        ],
+    },
+)

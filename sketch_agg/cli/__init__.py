@@ -1,0 +1,1 @@
+"""The commands of sketch-agg, one in each file."""

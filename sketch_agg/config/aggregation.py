@@ -1,0 +1,88 @@
+"""The settings that decide what a client sends and what privacy that costs."""
+
+import dataclasses
+
+from sketch_agg.config.settings import Settings, boolean, choice, integer, number, setting
+from sketch_agg.errors import ConfigError
+
+MECHANISMS = ("gaussian", "skellam", "discrete_gaussian", "central")
+MAX_BITS = 32
+MAX_CLIENTS = 10**5
+MAX_PARAMETERS = 10**9
+MAX_NOISE_MULTIPLIER = 1000.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AggregationConfig(Settings):
+    noise_multiplier: float = setting(
+        1.0,
+        number(0, MAX_NOISE_MULTIPLIER),
+        "z: the noise's deviation in the sum, over the clip norm. 0 gives no privacy.",
+    )
+    clients_per_round: int = setting(100, integer(1, MAX_CLIENTS), "n: the size of a cohort.")
+    compression_rate: float = setting(
+        1.0, number(1, MAX_PARAMETERS), "r: parameters over sketch size. 1 means no sketch."
+    )
+    num_bits: int | None = setting(
+        None, integer(2, MAX_BITS), "b: bits for each value sent. Unset: the fewest that are safe."
+    )
+    l2_clip: float = setting(
+        1.0, number(1e-12, 1e12), "c: the clip norm, or its first value if it adapts."
+    )
+    adaptive_clip: bool = setting(False, boolean, "Move the clip norm to the median update norm.")
+    mechanism: str = setting(
+        "gaussian", choice(*MECHANISMS), f"The noise: {', '.join(MECHANISMS)}."
+    )
+    num_repeats: int | None = setting(
+        None, integer(1, 100), "t: rows of the sketch. Unset: 1 for mean decoding, else 15."
+    )
+    decode_method: str = setting(
+        "mean", choice("mean", "median", "lasso"), "The sketch's decoder: mean, median or lasso."
+    )
+    sparsity: int | None = setting(
+        None,
+        integer(1, MAX_PARAMETERS),
+        "s: the most non-zeros in the mean, for lasso. Sizes the sketch in place of r.",
+    )
+    max_dropouts: int = setting(
+        0, integer(0, MAX_CLIENTS), "Clients that may drop out of a round that is still released."
+    )
+    max_colluders: int = setting(
+        0, integer(0, MAX_CLIENTS), "Clients of a round that may tell the server their secrets."
+    )
+    population: int | None = setting(
+        None, integer(1, 10**10), "N: users in all. Training takes it from the data."
+    )
+    total_rounds: int = setting(1500, integer(1, 10**7), "T: the number of rounds.")
+    sampling: str = setting(
+        "shuffle",
+        choice("shuffle", "poisson"),
+        "How cohorts are drawn: shuffle (passes over the users) or poisson.",
+    )
+    epsilon: float | None = setting(
+        None, number(1e-3, 1e6), "The privacy budget. Calibrates z; no round may exceed it."
+    )
+    delta: float | None = setting(
+        None,
+        number(1e-30, 1, exclusive=True),
+        "The δ of (ε, δ). Unset: the smaller of 1e-5 and 0.1/N.",
+    )
+    seed: int = setting(
+        0, integer(0, 2**32 - 1), "Fixes public randomness: sketches, shuffles, first weights."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_dropouts + self.max_colluders >= self.clients_per_round:
+            raise ConfigError(
+                "No honest client would be left to add noise. Keep max_dropouts + max_colluders "
+                f"at most {self.clients_per_round - 1}, or raise clients_per_round to "
+                f"{self.max_dropouts + self.max_colluders + 1}."
+            )
+        if self.population is not None and self.clients_per_round > self.population:
+            raise ConfigError(
+                f"clients_per_round={self.clients_per_round} is more than the {self.population} "
+                f"users there are. Set clients_per_round to at most {self.population}."
+            )
+        if self.sparsity is not None and self.decode_method != "lasso":
+            raise ConfigError("sparsity is for compressed sensing. Set decode_method=lasso too.")

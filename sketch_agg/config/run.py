@@ -1,0 +1,56 @@
+"""The settings of a whole training run."""
+
+import dataclasses
+
+from sketch_agg.config.aggregation import MAX_PARAMETERS, AggregationConfig
+from sketch_agg.config.data import DataConfig
+from sketch_agg.config.settings import Settings, boolean, choice, integer, number, setting, text
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingConfig(Settings):
+    num_parameters: int | None = setting(
+        None, integer(1, MAX_PARAMETERS), "d: trainable values. Training takes it from the model."
+    )
+    client_learning_rate: float = setting(0.1, number(0, 1e6), "The clients' SGD step size.")
+    client_batch_size: int = setting(20, integer(1, 10**6), "Examples in a client's SGD step.")
+    client_epochs: int = setting(1, integer(1, 1000), "Passes over a client's data in a round.")
+    server_learning_rate: float = setting(1.0, number(0, 1e6), "The server's SGD step size.")
+    server_momentum: float = setting(0.9, number(0, 0.9999), "The server's SGD momentum.")
+    rounds_per_eval: int = setting(10, integer(1, 10**7), "Rounds between evaluations.")
+    secagg: str = setting(
+        "ideal",
+        choice("ideal", "masked"),
+        "ideal adds residues directly; masked runs SecAgg+. Both give the same sum.",
+    )
+    dropout_rate: float = setting(
+        0.0, number(0, 1), "The chance that a simulated client drops out of a round."
+    )
+    repeatable_noise: bool = setting(
+        False, boolean, "Derive the noise from seed, for experiments. The run is NOT private."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RuntimeConfig(Settings):
+    """Where and how fast a run goes. These may change when it resumes."""
+
+    output_dir: str | None = setting(
+        None, text, "The run's folder. Unset: one under runs/, named after the settings."
+    )
+    rounds_per_checkpoint: int = setting(
+        1, integer(1, 10**7), "Rounds between checkpoints. A round that is redone costs privacy."
+    )
+    threads: int | None = setting(
+        None, integer(1, 1024), "Clients that run side by side. Unset: one for each core."
+    )
+    device: str = setting(
+        "auto", choice("auto", "cpu", "gpu"), "Where clients run: auto (any GPUs), cpu or gpu."
+    )
+    tpu: str | None = setting(None, text, "The name of a TPU to run clients on, or local.")
+    ray_address: str | None = setting(None, text, "A Ray cluster to spread the work over.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(RuntimeConfig, TrainingConfig, AggregationConfig, DataConfig):
+    """Every setting of a run. Each is a flag and a key in a config file."""

@@ -1,0 +1,1 @@
+"""Mean estimation, audits, sweeps and reports."""

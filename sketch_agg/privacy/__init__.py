@@ -1,0 +1,1 @@
+"""Sensitivity, accounting, cohort samplers and the ledger. Imports no TensorFlow."""

@@ -1,0 +1,1 @@
+"""An in-process TFF execution context that streams the cohort."""

@@ -1,0 +1,1 @@
+"""DP-FedAvg on a task, with evaluation, checkpoints and metrics."""

@@ -1,0 +1,52 @@
+"""The interface through which a model and its data reach training. Imports no TensorFlow."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from sketch_agg.config import Config
+
+# Inputs and targets, with one example in each row.
+Examples = tuple[np.ndarray, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """A Keras model and the users who train it.
+
+    Attributes:
+      model_fn: Returns a new, built Keras model on each call.
+      loss: A Keras loss, or any function of (targets, outputs). Its mean is minimised.
+      clients: Each user's examples by id. A user is looked up only when in a cohort, from any
+        thread, so the mapping may load lazily. Its order must be the same in every process.
+      test: Held-out examples in pieces of any size. It is iterated once for each evaluation.
+      score: Maps (targets, outputs) to (correct, counted), whose totals give the accuracy.
+        By default the largest output is compared with the target.
+      batch_loss: A faster way to compute the training loss from (model, inputs, targets).
+      notes: Public facts about the data, copied to the run's summary.
+      description: What was found in the data. It is printed and never stored.
+    """
+
+    model_fn: Callable[[], Any]
+    loss: Callable[[Any, Any], Any]
+    clients: Mapping[str, Examples]
+    test: Iterable[Examples]
+    score: Callable[[Any, Any], tuple[Any, Any]] | None = None
+    batch_loss: Callable[[Any, Any, Any], Any] | None = None
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    description: str = ""
+
+
+TaskLoader = Callable[[Config], Task]
+
+
+def task_defaults(**defaults: Any) -> Callable[[TaskLoader], TaskLoader]:
+    """Decorates a task's function with settings that apply unless a file or a flag sets them."""
+
+    def decorate(loader: TaskLoader) -> TaskLoader:
+        loader.defaults = Config.parse(defaults)  # type: ignore[attr-defined]
+        return loader
+
+    return decorate
