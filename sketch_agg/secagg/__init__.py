@@ -1,0 +1,1 @@
+"""SecAgg+ as state machines that take and give bytes. See docs/protocol.md."""
