@@ -1,8 +1,29 @@
-"""The settings that choose a task and its data."""
+"""The settings that choose a task, its data and the size of its model."""
 
 import dataclasses
+import re
+from typing import Any
 
-from sketch_agg.config.settings import Settings, setting, text
+from sketch_agg.config.settings import Settings, boolean, integer, number, setting, text
+from sketch_agg.errors import ConfigError
+
+MAX_VOCABULARY_SIZE = 10**6
+
+
+def names(value: Any) -> str:
+    """A list, or text with commas. It is kept as text, which every stored form gives back as is."""
+    listed = value if isinstance(value, list | tuple) else str(value).split(",")
+    parts = [text(part).strip() if part != "" else "" for part in listed]
+    if not parts or len(set(parts)) < len(parts) or any(not p or "," in p for p in parts):
+        raise ValueError("a list of different names, separated by commas")
+    return ",".join(parts)
+
+
+def shape(value: Any) -> str:
+    sizes = re.findall(r"[^\sxX×,()\[\]']+", str(value))
+    if len(sizes) not in (2, 3) or not all(re.fullmatch("[1-9][0-9]{0,3}", s) for s in sizes):
+        raise ValueError("a shape such as 28x28 or 32x32x3")
+    return "x".join(sizes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -11,3 +32,64 @@ class DataConfig(Settings):
         "digits", text, "digits, emnist, stackoverflow, classify, or your own module:function."
     )
     data: str | None = setting(None, text, "The task's data: a file or a folder.")
+    test_data: str | None = setting(
+        None, text, "A file of test rows, which get no privacy. Without data, nobody trains here."
+    )
+    single_user: bool = setting(
+        False, boolean, "data belongs to one user, so it needs no client column."
+    )
+    client_column: str | None = setting(
+        None, text, "The column of user ids. Unset: client_id, user_id or the like."
+    )
+    text_column: str | None = setting(
+        None, text, "The column of text. Unset: text, sentence or the like."
+    )
+    label_column: str | None = setting(
+        None, text, "The column of labels. Unset: label, class or the like."
+    )
+    feature_columns: str | None = setting(
+        None, names, "The model's input columns, in order, with commas. Unset: all the others."
+    )
+    test_fraction: float | None = setting(
+        None, number(0, 0.9), "The share of users held out to test. Unset: 0.1 without test_data."
+    )
+    public_fraction: float | None = setting(
+        None,
+        number(0, 0.9),
+        "The share of users who get NO privacy and supply the vocabulary, or the classes and "
+        "feature scaling. Unset: 0.1 if neither vocabulary nor classes is set.",
+    )
+    max_client_examples: int | None = setting(
+        None, integer(1, 10**9), "The most examples that one user trains on. Unset: all."
+    )
+    max_test_examples: int | None = setting(
+        None, integer(1, 10**9), "The most examples in an evaluation. Unset: all."
+    )
+    classes: str | None = setting(
+        None, names, "Every label, with commas. Unset: those of the public and test users."
+    )
+    image_shape: str | None = setting(
+        None, shape, "Reads each row of features as an image, such as 28x28 or 32x32x3."
+    )
+    feature_scale: float | None = setting(
+        None,
+        number(1e-12, 1e12),
+        "Divides every input. Unset: 255 for pixels in a table or an integer array, else 1.",
+    )
+    hidden_size: int = setting(64, integer(1, 10**4), "Units in classify's hidden layer.")
+    vocabulary: str | None = setting(
+        None, text, "A public list of words, one a line, commonest first."
+    )
+    vocabulary_size: int = setting(
+        10_000, integer(1, MAX_VOCABULARY_SIZE), "The most words that the text model knows."
+    )
+    sequence_length: int = setting(20, integer(1, 1000), "Words read from each row of text.")
+    embedding_size: int = setting(96, integer(1, 10**4), "The width of the word embedding.")
+    lstm_size: int = setting(670, integer(1, 10**4), "Units in the text model's LSTM.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.test_data and self.test_fraction:
+            raise ConfigError("test_data and test_fraction both choose the test set. Keep one.")
+        if (self.test_fraction or 0) + (self.public_fraction or 0) >= 1:
+            raise ConfigError("No user is left to train. Keep test_fraction + public_fraction < 1.")

@@ -1,0 +1,83 @@
+"""F-EMNIST: handwriting in 62 classes, by writer, with the paper's network and settings."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from sketch_agg.config import Config
+from sketch_agg.training.task import Examples, Task, task_defaults
+from sketch_agg_tasks import official
+from sketch_agg_tasks.labelled_users import TEST_PIECE, pixel_converter, read_users
+from sketch_agg_tasks.users import LazyClients, Pieces
+
+SHAPE = (28, 28, 1)
+CLASSES = {str(label): label for label in range(62)}
+
+_Data = tuple[Mapping[str, Examples], Iterable[Examples], str]
+
+
+@task_defaults(
+    num_parameters=1_018_174,
+    population=3400,
+    noise_multiplier=0.5,
+    clients_per_round=100,
+    compression_rate=100,
+    adaptive_clip=True,
+    l2_clip=0.1,
+    client_learning_rate=0.01,
+    client_batch_size=20,
+    server_learning_rate=1.0,
+    server_momentum=0.9,
+    total_rounds=1500,
+    rounds_per_eval=50,
+)
+def load(config: Config) -> Task:
+    path = official.find(config, "emnist_all.sqlite")
+    clients, test, description = _official(path, config) if path else _own(config)
+
+    import tensorflow as tf
+
+    from sketch_agg_tasks import cnn
+
+    return Task(
+        model_fn=cnn.build,
+        loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        batch_loss=cnn.batch_loss,
+        clients=clients,
+        test=test,
+        description=description,
+    )
+
+
+def _own(config: Config) -> _Data:
+    users = read_users(config)
+    for file in (users.train, users.test):
+        file.require(CLASSES, "emnist's labels are 0 to 61. For others use --task=classify.")
+    ink = pixel_converter(users, SHAPE)
+
+    def convert(pixels: np.ndarray) -> np.ndarray:
+        # In TFF's images the background is 1.
+        return 1 - ink(pixels)
+
+    return users.clients(CLASSES, convert), users.test_set(CLASSES, convert), users.description
+
+
+def _official(path: Path, config: Config) -> _Data:
+    train, test = official.open_splits(path, config, "all_train", "all_test")
+    clients = LazyClients(train, functools.partial(_read, train, config.max_client_examples))
+    test_clients = LazyClients(test, functools.partial(_read, test, None))
+    description = f"Found {len(train):,} users and {train.rows:,} rows, and {test.rows:,} to test."
+    return clients, Pieces(test_clients, TEST_PIECE, config.max_test_examples), description
+
+
+def _read(split: official.OfficialSplit, limit: int | None, user: str) -> Examples:
+    import tensorflow as tf
+
+    features = {
+        "pixels": tf.io.FixedLenFeature(SHAPE, tf.float32),
+        "label": tf.io.FixedLenFeature((), tf.int64),
+    }
+    rows = split.read(user, features, limit)
+    return rows["pixels"], rows["label"].astype(np.int32)
