@@ -57,6 +57,10 @@ def from_bitmap(body: bytes, clients: int) -> np.ndarray:
     return bits[:clients]
 
 
+def cut(data: bytes, size: int) -> list[bytes]:
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
 def check_size(body: bytes, size: int) -> None:
     if len(body) != size:
         raise ProtocolError(f"The message's body has {len(body)} bytes instead of {size}.")
