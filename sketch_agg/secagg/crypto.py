@@ -68,7 +68,7 @@ def unseal(channel: AESGCM, sender: int, sealed: bytes) -> bytes | None:
 
 def _nonce(sender: int) -> bytes:
     # A channel carries one message each way, so the sender's index never repeats under its key.
-    return sender.to_bytes(12, "little")
+    return int(sender).to_bytes(12, "little")
 
 
 def apply_mask(vectors: Sequence[np.ndarray], key: bytes, *, subtract: bool = False) -> None:

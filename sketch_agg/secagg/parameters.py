@@ -71,7 +71,7 @@ def traffic(parameters: Parameters, fields: Sequence[Field]) -> Traffic:
 
 @functools.lru_cache
 def choose_parameters(clients: int, max_dropouts: int, max_colluders: int) -> Parameters:
-    """A sparse graph that meets both failure bounds, or else the complete one, which never fails."""
+    """A sparse graph that meets both failure bounds, or else the complete graph."""
     _check_tolerances(clients, max_dropouts, max_colluders)
     at_degree = functools.partial(parameters_at_degree, clients, max_dropouts, max_colluders)
 

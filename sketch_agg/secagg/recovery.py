@@ -1,4 +1,4 @@
-"""Rebuilds clients' secrets from revealed shares, and checks each against what its owner published."""
+"""Rebuilds secrets from revealed shares, and checks each against what its owner published."""
 
 from collections.abc import Callable, Iterator, Mapping
 
