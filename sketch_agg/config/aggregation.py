@@ -14,10 +14,11 @@ MAX_NOISE_MULTIPLIER = 1000.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AggregationConfig(Settings):
-    noise_multiplier: float = setting(
-        1.0,
+    noise_multiplier: float | None = setting(
+        None,
         number(0, MAX_NOISE_MULTIPLIER),
-        "z: the noise's deviation in the sum, over the clip norm. 0 gives no privacy.",
+        "z: the noise's deviation in the sum, over the clip norm. 0 gives no privacy. "
+        "Unset: the least that meets epsilon.",
     )
     clients_per_round: int = setting(100, integer(1, MAX_CLIENTS), "n: the size of a cohort.")
     compression_rate: float = setting(
@@ -60,7 +61,7 @@ class AggregationConfig(Settings):
         "How cohorts are drawn: shuffle (passes over the users) or poisson.",
     )
     epsilon: float | None = setting(
-        None, number(1e-3, 1e6), "The privacy budget. Calibrates z; no round may exceed it."
+        None, number(1e-3, 1e6), "The privacy budget, which no round may exceed."
     )
     delta: float | None = setting(
         None,
@@ -83,6 +84,10 @@ class AggregationConfig(Settings):
             raise ConfigError(
                 f"clients_per_round={self.clients_per_round} is more than the {self.population} "
                 f"users there are. Set clients_per_round to at most {self.population}."
+            )
+        if self.epsilon is not None and self.noise_multiplier == 0:
+            raise ConfigError(
+                "noise_multiplier=0 meets no epsilon. Leave noise_multiplier unset to calibrate it."
             )
         if self.sparsity is not None and self.decode_method != "lasso":
             raise ConfigError("sparsity is for compressed sensing. Set decode_method=lasso too.")

@@ -1,0 +1,139 @@
+"""Turns settings and a dimension into a plan, calibrating the noise if asked to."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sketch_agg.config import AggregationConfig
+from sketch_agg.config.aggregation import MAX_BITS, MAX_NOISE_MULTIPLIER, MAX_PARAMETERS
+from sketch_agg.errors import ConfigError
+from sketch_agg.plan.grid import Grid
+from sketch_agg.plan.plan import Plan
+from sketch_agg.plan.schedule import Schedule
+from sketch_agg.plan.shape import SketchShape, rotation_factors
+from sketch_agg.privacy import accounting
+from sketch_agg.privacy.channel import Channel
+from sketch_agg.privacy.search import boundary
+
+# The parts of ε that a grid may add and count as fine: by λ, or by a discrete mechanism's bound.
+_NEGLIGIBLE_LOSS = 1e-3
+_NEGLIGIBLE_INFLATION = 1e-2
+_VOTE_NOISE_PER_CLIENT = 0.05
+_LEAST_MULTIPLIER = 1e-4
+
+
+@functools.lru_cache(maxsize=256)
+def make_plan(config: AggregationConfig, dimension: int) -> Plan:
+    """The plan for updates of `dimension` values. Raises ConfigError if there is none."""
+    if not 1 <= dimension <= MAX_PARAMETERS:
+        raise ConfigError(f"An update must have 1 to {MAX_PARAMETERS:,} values, not {dimension:,}.")
+    if config.noise_multiplier is not None:
+        return _plan_at(config, dimension, config.noise_multiplier)
+    if config.epsilon is None:
+        raise ConfigError("Set noise_multiplier, or epsilon to have it calibrated.")
+    if (plan := _calibrate(config, dimension, config.epsilon)) is not None:
+        return plan
+    for bits in range((config.num_bits or MAX_BITS) + 1, MAX_BITS + 1):
+        if _calibrate(config.replace(num_bits=bits), dimension, config.epsilon):
+            raise ConfigError(
+                f"epsilon={config.epsilon:g} cannot be met with num_bits={config.num_bits}. "
+                f"Set num_bits to at least {bits}, or leave it unset."
+            )
+    raise ConfigError(
+        f"epsilon={config.epsilon:g} cannot be met with a noise_multiplier of at most "
+        f"{MAX_NOISE_MULTIPLIER:g}. Raise epsilon or lower total_rounds."
+    )
+
+
+def _calibrate(config: AggregationConfig, dimension: int, epsilon: float) -> Plan | None:
+    """The plan with the least z that meets `epsilon`, if any does."""
+    schedule = Schedule.of(config)
+
+    def meets(multiplier: float) -> bool:
+        try:
+            return _plan_at(config, dimension, multiplier).planned_epsilon() <= epsilon
+        except ConfigError:
+            return False
+
+    def ideal_meets(multiplier: float) -> bool:
+        if config.mechanism == "central" and schedule.secret_rate is not None:
+            return meets(multiplier)
+        rounds = schedule.participations
+        return accounting.gaussian_epsilon(multiplier, rounds, schedule.delta) <= epsilon
+
+    # No grid beats the unrounded Gaussian. Search upwards from it, in growing steps, since too
+    # much noise for the modulus fails as well as too little.
+    low = high = boundary(ideal_meets, MAX_NOISE_MULTIPLIER, _LEAST_MULTIPLIER, 1e-4)
+    step = 1e-3
+    while not meets(high):
+        low, high, step = high, high * (1 + step), min(2 * step, 0.25)
+        if high > MAX_NOISE_MULTIPLIER:
+            return None
+    return _plan_at(config, dimension, boundary(meets, high, low, 1e-4))
+
+
+def _plan_at(config: AggregationConfig, dimension: int, multiplier: float) -> Plan:
+    schedule = Schedule.of(config)
+    sketch = SketchShape.of(config, dimension)
+    template = Channel(
+        mechanism=config.mechanism,
+        size=math.prod(rotation_factors(sketch.size)),
+        bits=MAX_BITS,
+        scale=1.0,
+        noise_multiplier=multiplier,
+        shares=schedule.shares,
+    )
+    is_fine = functools.partial(_is_fine, config, schedule, multiplier)
+    votes = None
+    if config.adaptive_clip:
+        votes = _vote_channel(template, config.clients_per_round, schedule.seats, is_fine)
+        if multiplier > 0:  # The two channels together cost what one with multiplier z does.
+            remainder = (multiplier**-2 - votes.noise_multiplier**-2) ** -0.5
+            template = dataclasses.replace(template, noise_multiplier=remainder)
+    grid = Grid(template, schedule.seats, is_fine)
+    return Plan(
+        config=config,
+        schedule=schedule,
+        noise_multiplier=multiplier,
+        sketch=sketch,
+        values=grid.choose(config.num_bits),
+        votes=votes,
+        safe_bits=grid.least_safe_bits(),
+    )
+
+
+def _vote_channel(
+    values: Channel, clients: int, seats: int, is_fine: Callable[[Channel], bool]
+) -> Channel:
+    """Votes are ±1 here, twice the usual ±1/2, so their multiplier is twice the count's noise."""
+    count_stddev = max(_VOTE_NOISE_PER_CLIENT * clients, values.noise_multiplier)
+    template = dataclasses.replace(
+        values,
+        mechanism="central" if values.mechanism == "central" else "gaussian",
+        size=1,
+        noise_multiplier=2 * count_stddev if values.noise_multiplier > 0 else 0.0,
+    )
+    # Two bits of headroom, since nothing watches this sum for wrap-around.
+    return dataclasses.replace(Grid(template, seats, is_fine).widest(MAX_BITS - 2), bits=MAX_BITS)
+
+
+def _is_fine(
+    config: AggregationConfig, schedule: Schedule, multiplier: float, channel: Channel
+) -> bool:
+    if not channel.rounds_after_noise:
+        orders = np.array([2.0, 32.0])
+        ideal = orders / (2 * channel.noise_multiplier**2)
+        return bool(np.all(channel.rdp(orders) <= (1 + _NEGLIGIBLE_INFLATION) * ideal))
+    # A lone share has no λ, but still needs a grid that is finer than its noise.
+    pair = dataclasses.replace(channel, shares=2, scale=channel.scale * math.sqrt(2))
+    loss_per_round = (pair if channel.shares == 1 else channel).rounding_loss()
+    rounds, delta = schedule.participations, schedule.delta
+    allowed = accounting.gaussian_epsilon(multiplier, rounds, delta) / rounds
+    if (rate := schedule.secret_rate) is not None:
+        # Amplification divides ε by about 1/rate at most, and λ then counts every round.
+        allowed *= rate * rounds / config.total_rounds
+    # λ also shrinks δ by exp(−λ), so it stays small even where ε is huge.
+    return loss_per_round <= min(_NEGLIGIBLE_LOSS * allowed, 1 / rounds)

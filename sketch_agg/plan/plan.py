@@ -1,0 +1,104 @@
+"""The one description of a round that the encoder and the accountant both read."""
+
+import dataclasses
+import functools
+import math
+
+from sketch_agg.config import AggregationConfig
+from sketch_agg.plan import wrap
+from sketch_agg.plan.schedule import Schedule
+from sketch_agg.plan.shape import SketchShape, rotation_factors
+from sketch_agg.privacy.accounting import Accountant
+from sketch_agg.privacy.channel import Channel
+from sketch_agg.secagg.packing import Field, packed_bytes
+
+# Each client also adds a one, so that the server's graph knows how many are in the sum.
+HEADCOUNT = Field(1, 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictedError:
+    """The parts of the mean's expected squared error, in units of the squared clip norm."""
+
+    sketch: float
+    noise: float
+    rounding: float
+
+    @property
+    def total(self) -> float:
+        return self.sketch + self.noise + self.rounding
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    config: AggregationConfig
+    schedule: Schedule
+    noise_multiplier: float  # z, as given or as calibrated.
+    sketch: SketchShape
+    values: Channel
+    votes: Channel | None  # The adaptive clip's count.
+    safe_bits: int  # The least b at which no update wraps.
+
+    @property
+    def rotation(self) -> tuple[int, ...]:
+        return rotation_factors(self.sketch.size)
+
+    @property
+    def channels(self) -> tuple[Channel, ...]:
+        return (self.values, self.votes) if self.votes else (self.values,)
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        """All that a client sends, in order."""
+        return (*(Field(channel.size, channel.bits) for channel in self.channels), HEADCOUNT)
+
+    @property
+    def upload_bytes(self) -> int:
+        return packed_bytes(self.fields)
+
+    @property
+    def bits_per_parameter(self) -> float:
+        return 8 * self.upload_bytes / self.sketch.dimension
+
+    @property
+    def wrap_risk(self) -> float:
+        """Wrap error over the noise's if every client sent the same update of full norm."""
+        return wrap.wrap_ratio(self.values, self.schedule.seats)
+
+    @functools.cached_property
+    def accountant(self) -> Accountant:
+        return Accountant(self.channels, self.schedule.delta)
+
+    def predicted_error(self, signal: float = 1.0) -> PredictedError:
+        """For the mean decoder, with no clipping or wrap-around. `signal` is ‖μ‖²/c²."""
+        seats, values = self.schedule.seats, self.values
+        per_variance = self.sketch.dimension / (values.scale * self.config.clients_per_round) ** 2
+        rounding = seats * values.rounding_variance
+        return PredictedError(
+            sketch=self.sketch.error_factor * signal,
+            noise=per_variance * (wrap.noise_variance(values, seats) - rounding),
+            rounding=per_variance * rounding,
+        )
+
+    def budget_epsilon(self, participations: int, rounds: int) -> float:
+        """The ε that `config.epsilon` limits: against the server, unless that is trusted."""
+        if self.config.mechanism == "central" and self.schedule.secret_rate is not None:
+            return self.accountant.epsilon_amplified(self.schedule.secret_rate, rounds)
+        return self.accountant.epsilon(participations)
+
+    def planned_epsilon(self) -> float:
+        return self.budget_epsilon(self.schedule.participations, self.config.total_rounds)
+
+    def epsilons(self, participations: int, rounds: int) -> dict[str, float | None]:
+        """Every figure by its key in `plan --json`. None stands for no guarantee."""
+        unamplified = self.accountant.epsilon(participations)
+        rate = self.schedule.secret_rate
+        amplified = math.inf if rate is None else self.accountant.epsilon_amplified(rate, rounds)
+        trusted = self.config.mechanism == "central"
+        figures = {
+            "epsilon": math.inf if trusted else unamplified,
+            "epsilon_rdp": math.inf if trusted else self.accountant.epsilon_rdp(participations),
+            "epsilon_amplified": amplified,
+            "epsilon_models": unamplified if rate is None else amplified,
+        }
+        return {key: value if math.isfinite(value) else None for key, value in figures.items()}

@@ -1,0 +1,44 @@
+"""The keys that `plan --json` prints and that a run's summary.json repeats."""
+
+from typing import Any
+
+from sketch_agg.plan.plan import Plan
+from sketch_agg.secagg.parameters import choose_parameters, traffic
+
+_FLOAT_BYTES = 4
+
+
+def summarize(plan: Plan, participations: int, rounds: int) -> dict[str, Any]:
+    """Describes `rounds` rounds, of which one user joins at most `participations`."""
+    config, schedule = plan.config, plan.schedule
+    protocol = choose_parameters(schedule.seats, config.max_dropouts, config.max_colluders)
+    keys = traffic(protocol, plan.fields)
+    return {
+        "private": plan.noise_multiplier > 0,
+        **plan.epsilons(participations, rounds),
+        "delta": schedule.delta,
+        "rounding_loss": plan.accountant.rounding_loss(participations),
+        "participations": participations,
+        "mechanism": config.mechanism,
+        "noise_multiplier": plan.noise_multiplier,
+        "client_noise_stddev": plan.values.client_stddev,
+        "scale": plan.values.scale,
+        "sampling": config.sampling,
+        "population": config.population,
+        "clients_per_round": config.clients_per_round,
+        "seats": schedule.seats,
+        "max_dropouts": config.max_dropouts,
+        "max_colluders": config.max_colluders,
+        "num_parameters": plan.sketch.dimension,
+        "sketch_rows": plan.sketch.rows,
+        "sketch_width": plan.sketch.width,
+        "values_sent": plan.values.size,
+        "num_bits": plan.values.bits,
+        "safe_num_bits": plan.safe_bits,
+        "wrap_risk": plan.wrap_risk,
+        "upload_bytes": plan.upload_bytes,
+        "bits_per_parameter": plan.bits_per_parameter,
+        "key_upload_bytes": keys.key_upload_bytes,
+        "key_download_bytes": keys.key_download_bytes,
+        "model_download_bytes": _FLOAT_BYTES * plan.sketch.dimension,
+    }

@@ -1,0 +1,128 @@
+"""The ε of a round's channels, composed over rounds."""
+
+import dataclasses
+import functools
+import math
+
+import dp_accounting
+import numpy as np
+from dp_accounting.pld import privacy_loss_mechanism
+from dp_accounting.rdp import rdp_privacy_accountant
+from scipy import special
+
+from sketch_agg.privacy.channel import DISCRETE_MECHANISMS, Channel
+from sketch_agg.privacy.search import boundary
+
+INTEGER_ORDERS = np.array([*range(2, 257), 512, 1024], dtype=float)
+_GAUSSIAN_ORDERS = np.array(rdp_privacy_accountant.DEFAULT_RDP_ORDERS, dtype=float)
+_LEAST_EPSILON = 1e-12
+# Beyond these a discretised privacy loss distribution is too coarse or too long, and RDP serves.
+_PLD_LEAST_DELTA = 1e-12
+_PLD_LEAST_MULTIPLIER = 0.1
+
+
+def epsilon_from_rdp(orders: np.ndarray, rdp: np.ndarray, delta: float) -> float:
+    return float(rdp_privacy_accountant.compute_epsilon(orders, rdp, delta)[0])
+
+
+@functools.lru_cache(maxsize=4096)
+def gaussian_epsilon(multiplier: float, rounds: int, delta: float) -> float:
+    """Exact: composed Gaussian mechanisms are one, whose privacy loss has a closed form."""
+    stddev = multiplier / math.sqrt(rounds)
+    loss = privacy_loss_mechanism.GaussianPrivacyLoss(stddev)
+    tail_bound = 0.5 / stddev**2 + math.sqrt(-2 * math.log(delta)) / stddev
+    return boundary(
+        lambda epsilon: loss.get_delta_for_epsilon(epsilon) <= delta, tail_bound, _LEAST_EPSILON
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def sampled_gaussian_epsilon(multiplier: float, rate: float, rounds: int, delta: float) -> float:
+    """The least of three upper bounds: unsampled, RDP, and the pessimistic PLD."""
+    event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier))
+    orders = INTEGER_ORDERS[INTEGER_ORDERS <= 64]
+    by_rdp = dp_accounting.rdp.RdpAccountant(orders).compose(event, rounds).get_epsilon(delta)
+    bound = min(float(by_rdp), gaussian_epsilon(multiplier, rounds, delta))
+    if delta < _PLD_LEAST_DELTA or multiplier < _PLD_LEAST_MULTIPLIER:
+        return bound
+    interval = max(bound / math.sqrt(rounds) / 200, 1e-3 / multiplier)
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=interval)
+    return min(bound, float(accountant.compose(event, rounds).get_epsilon(delta)))
+
+
+def sampled_rdp(rdp: np.ndarray, rate: float) -> np.ndarray:
+    """Any curve on INTEGER_ORDERS after Poisson sampling (Zhu and Wang 2019)."""
+    if rate == 1:
+        return rdp
+    sampled = rdp.copy()
+    for index, order in enumerate(INTEGER_ORDERS[INTEGER_ORDERS <= 256]):
+        terms = np.arange(order + 1)
+        log_chance = (
+            np.log(special.binom(order, terms))
+            + terms * math.log(rate)
+            + (order - terms) * math.log1p(-rate)
+        )
+        log_chance[2:] += (terms[2:] - 1) * rdp[: index + 1]
+        log_chance[3:] += math.log(3)
+        sampled[index] = min(rdp[index], np.logaddexp.reduce(log_chance) / (order - 1))
+    return sampled
+
+
+@dataclasses.dataclass(frozen=True)
+class Accountant:
+    """Says what releasing `channels` costs one user, whose neighbour sends noise only."""
+
+    channels: tuple[Channel, ...]
+    delta: float
+
+    def epsilon(self, rounds: int) -> float:
+        """The tightest bound for a user known to have joined this many rounds."""
+        if not self._is_gaussian:
+            return self.epsilon_rdp(rounds)
+        loss, delta = self._rounding(rounds)
+        if rounds == 0 or delta == 0:
+            return loss
+        return loss + gaussian_epsilon(self._multiplier, rounds, delta)
+
+    def epsilon_rdp(self, rounds: int, orders: np.ndarray | None = None) -> float:
+        if orders is None:
+            orders = _GAUSSIAN_ORDERS if self._is_gaussian else INTEGER_ORDERS
+        loss, delta = self._rounding(rounds)
+        if rounds == 0 or delta == 0:
+            return loss
+        return loss + epsilon_from_rdp(orders, rounds * self._rdp(orders), delta)
+
+    def epsilon_amplified(self, rate: float, rounds: int) -> float:
+        """The bound for a user who joins each of these rounds in secret with chance `rate`."""
+        loss, delta = self._rounding(rounds)
+        if rounds == 0 or delta == 0:
+            return loss
+        if self._is_gaussian:
+            return loss + sampled_gaussian_epsilon(self._multiplier, rate, rounds, delta)
+        curve = sampled_rdp(self._rdp(INTEGER_ORDERS), rate)
+        return loss + epsilon_from_rdp(INTEGER_ORDERS, rounds * curve, delta)
+
+    def rounding_loss(self, rounds: int) -> float:
+        """λ: what rounding after the noise adds to ε."""
+        if rounds == 0:
+            return 0.0
+        return rounds * sum(channel.rounding_loss() for channel in self.channels)
+
+    def _rounding(self, rounds: int) -> tuple[float, float]:
+        """λ, and the δ at which the unrounded mechanism must be accounted; (∞, 0) if none."""
+        loss = self.rounding_loss(rounds)
+        if rounds > 0 and self.channels[0].noise_multiplier == 0:
+            loss = math.inf
+        delta = self.delta * math.exp(-loss)
+        return (loss, delta) if delta > 0 else (math.inf, 0.0)
+
+    def _rdp(self, orders: np.ndarray) -> np.ndarray:
+        return np.sum([channel.rdp(orders) for channel in self.channels], axis=0)
+
+    @property
+    def _is_gaussian(self) -> bool:
+        return all(channel.mechanism not in DISCRETE_MECHANISMS for channel in self.channels)
+
+    @property
+    def _multiplier(self) -> float:
+        return sum(channel.effective_multiplier**-2 for channel in self.channels) ** -0.5
