@@ -63,7 +63,7 @@ def _fetch(name: str, path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with (
             urllib.request.urlopen(ORIGIN + name, timeout=TIMEOUT_SECONDS) as response,
-            tqdm.wrapattr(response, "read", total=response.length, desc=name) as source,
+            tqdm.wrapattr(response, "read", total=_length(response), desc=name) as source,
             tempfile.TemporaryDirectory(dir=path.parent, prefix="partial-") as scratch,
             open(Path(scratch, path.name), "wb") as target,
         ):
@@ -76,3 +76,8 @@ def _fetch(name: str, path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
             f"Cannot download {ORIGIN}{name}: {getattr(error, 'reason', error)}. Try again, or "
             f"fetch it elsewhere and unpack it as {path}, or give your own file with --data."
         ) from None
+
+
+def _length(response: Any) -> int | None:
+    length = response.headers.get("Content-Length", "")
+    return int(length) if length.isdecimal() else None

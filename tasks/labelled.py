@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from sketch_agg.config import Config
 from sketch_agg.errors import DataError
@@ -42,6 +43,9 @@ class Labelled:
     def targets(self, classes: Mapping[str, int]) -> np.ndarray:
         """Each row's class, or -1."""
         return np.array([classes.get(name, -1) for name in self.label_names], np.int32)[self.labels]
+
+    def labels_of(self, users: list[str]) -> set[str]:
+        return {self.label_names[i] for user in users for i in set(self.labels[self.rows[user]])}
 
     def require(self, classes: Mapping[str, int], cure: str) -> None:
         if unknown := sorted(set(self.label_names) - set(classes)):
@@ -131,7 +135,7 @@ def _read_npz(path: Path, client: Column, label: Column, features: list[Column])
 
 def _load_arrays(path: Path, columns: list[Column]) -> list[np.ndarray | None]:
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+        with NpzFile(path, allow_pickle=False) as arrays:  # type: ignore[arg-type]
             if sum(member.file_size for member in arrays.zip.infolist()) > MAX_ARRAY_BYTES:
                 limit = f"{MAX_ARRAY_BYTES:,} bytes"
                 raise DataError(f"{path} unpacks to over {limit}. Write a task that loads lazily.")

@@ -39,6 +39,10 @@ class LabelledUsers:
         clients = _clients(self.test, self.test_users, classes, convert, None)
         return Pieces(clients, TEST_PIECE, self.config.max_test_examples)
 
+    def public_inputs(self, classes: Mapping[str, int]) -> np.ndarray:
+        public = _clients(self.train, self.split.public, classes, np.asarray, None)
+        return np.concatenate([inputs for inputs, _ in public.values()])
+
 
 def read_users(config: Config, *, needs_public: bool = False) -> LabelledUsers:
     """Reads `data` and `test_data`. A folder stands for the train.npz and test.npz in it."""
@@ -52,7 +56,9 @@ def read_users(config: Config, *, needs_public: bool = False) -> LabelledUsers:
     description = split.describe(len(train.inputs) if train else 0)
     if not config.test_data:
         if not train:
-            raise DataError("This task has no data of its own. Give an .npz or CSV with --data.")
+            raise DataError(
+                "This task has no data of its own. Give an .npz or CSV file with --data."
+            )
         return LabelledUsers(config, train, train, split, split.test, description)
 
     path = Path(config.test_data).expanduser()

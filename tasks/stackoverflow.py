@@ -1,0 +1,159 @@
+"""Next-word prediction, on TFF's Stack Overflow file or on a table of users' text."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from sketch_agg.config import Config
+from sketch_agg.errors import ConfigError, DataError
+from sketch_agg.training.task import Examples, Task, task_defaults
+from sketch_agg_tasks import download, official
+from sketch_agg_tasks.tables import Column, client_column, read_table
+from sketch_agg_tasks.users import LazyClients, Pieces, describe_test_file, fixed_order, split_users
+from sketch_agg_tasks.vocabulary import Vocabulary, count_words, read_words, tokenize
+
+TEXT_NAMES = ("text", "tokens", "sentence", "message", "body", "content", "comment")
+OFFICIAL_WORDS = 10_000
+# The full model's logits take 0.8 MB for each sentence.
+TEST_PIECE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class _Text:
+    """Some users, and a function from (user, limit) to that many sentences as lists of words."""
+
+    users: Collection[str]
+    sentences: Callable[[str, int | None], list[list[str]]]
+
+    def clients(self, vocabulary: Vocabulary, length: int, limit: int | None) -> LazyClients:
+        def load(user: str) -> Examples:
+            return vocabulary.encode(self.sentences(user, limit), length)
+
+        return LazyClients(self.users, load)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Corpus:
+    train: _Text
+    test: _Text
+    vocabulary: Vocabulary
+    notes: dict[str, Any]
+    description: str
+
+
+@task_defaults(
+    num_parameters=4_050_748,
+    population=342_477,
+    noise_multiplier=0.5,
+    clients_per_round=1000,
+    compression_rate=10,
+    adaptive_clip=True,
+    l2_clip=0.1,
+    client_learning_rate=0.3,
+    client_batch_size=16,
+    server_learning_rate=1.78,
+    server_momentum=0.9,
+    total_rounds=1500,
+    rounds_per_eval=50,
+    max_client_examples=256,
+    max_test_examples=10_000,
+)
+def load(config: Config) -> Task:
+    path = official.find(config, "stackoverflow.sqlite")
+    corpus = _official(path, config) if path else _own(config)
+    vocabulary, length = corpus.vocabulary, config.sequence_length
+    size, limit = len(vocabulary.words), config.max_test_examples
+
+    from sketch_agg_tasks import lstm
+
+    return Task(
+        model_fn=functools.partial(lstm.build, size, config.embedding_size, config.lstm_size),
+        loss=lstm.loss,
+        batch_loss=lstm.batch_loss,
+        score=lstm.score,
+        clients=corpus.train.clients(vocabulary, length, config.max_client_examples),
+        test=Pieces(
+            corpus.test.clients(vocabulary, length, config.max_client_examples if path else limit),
+            TEST_PIECE,
+            limit,
+        ),
+        notes=corpus.notes | {"vocabulary": vocabulary.words},
+        description=f"{corpus.description} The vocabulary has {size:,} words.",
+    )
+
+
+def _official(path: Path, config: Config) -> _Corpus:
+    # The split named `test` holds later posts of the training users; `heldout` has other users.
+    train, test = official.open_splits(path, config, "train", "heldout")
+    words = Path(config.vocabulary).expanduser() if config.vocabulary else None
+    source = words or download.word_counts(path.parent)
+    vocabulary = read_words(source, config.vocabulary_size, exact=True)
+    if not words and len(vocabulary.words) < min(config.vocabulary_size, OFFICIAL_WORDS):
+        raise DataError(
+            f"{source} is only partly there: it has {len(vocabulary.words):,} words. "
+            "Delete it, and run again to download it afresh."
+        )
+    return _Corpus(
+        _Text(train, functools.partial(_official_sentences, train)),
+        _Text(test, functools.partial(_official_sentences, test)),
+        vocabulary,
+        {"vocabulary_source": source.name, "public_users": []},
+        f"Found {len(train):,} users and {train.rows:,} rows, and {len(test):,} users to test.",
+    )
+
+
+def _official_sentences(
+    split: official.OfficialSplit, user: str, limit: int | None
+) -> list[list[str]]:
+    import tensorflow as tf
+
+    rows = split.read(user, {"tokens": tf.io.FixedLenFeature((), tf.string)}, limit)["tokens"]
+    return [row.decode(errors="replace").split(" ") if row else [] for row in rows]
+
+
+def _own(config: Config) -> _Corpus:
+    if not config.vocabulary and (not config.data or config.public_fraction == 0):
+        raise ConfigError(
+            "A vocabulary counted on the training text would leak it. Give a public list with "
+            "--vocabulary, or give --data and a --public_fraction of users to count it on."
+        )
+    texts = _read_texts(config.data, config, needs_clients=not config.single_user)
+    split = split_users(texts, config, needs_public=not config.vocabulary)
+    description = split.describe(sum(map(len, texts.values())))
+    test = _table_text(texts, split.test, config)
+    if config.test_data:
+        test_texts = _read_texts(config.test_data, config, needs_clients=False)
+        test = _table_text(test_texts, list(test_texts), config)
+        description += describe_test_file(split, test_texts, sum(map(len, test_texts.values())))
+
+    if config.vocabulary:
+        path = Path(config.vocabulary).expanduser()
+        vocabulary, source = read_words(path, config.vocabulary_size), path.name
+    else:
+        sentences = (tokenize(text) for user in split.public for text in texts[user])
+        vocabulary, source = count_words(sentences, config.vocabulary_size), "public_users"
+        if not vocabulary.words:
+            raise DataError("The public users wrote no words. Check --text_column.")
+    notes = {"vocabulary_source": source, "public_users": split.public}
+    return _Corpus(_table_text(texts, split.train, config), test, vocabulary, notes, description)
+
+
+def _read_texts(path: str | None, config: Config, *, needs_clients: bool) -> dict[str, list[str]]:
+    texts = collections.defaultdict(list)
+    if path:
+        client = client_column(config.client_column, required=needs_clients)
+        column = Column(config.text_column, TEXT_NAMES, "text_column")
+        for _, user, (text,) in read_table(path, [column], client):
+            texts[user].append(text)
+    return dict(texts)
+
+
+def _table_text(texts: Mapping[str, list[str]], users: list[str], config: Config) -> _Text:
+    def sentences(user: str, limit: int | None) -> list[list[str]]:
+        rows = [words for text in texts[user] if (words := tokenize(text, config.sequence_length))]
+        return [rows[i] for i in fixed_order([" ".join(row).encode() for row in rows], limit)]
+
+    return _Text(users, sentences)

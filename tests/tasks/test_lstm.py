@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+from tensorflow_federated.python.simulation.baselines.stackoverflow import (
+    word_prediction_models,
+    word_prediction_tasks,
+)
+
+from sketch_agg_tasks import lstm, stackoverflow
+from sketch_agg_tasks.vocabulary import Vocabulary
+
+WORDS = list("abcdefghi")
+VOCABULARY = Vocabulary(WORDS)
+SENTENCES = ["a b c", "i zz a a b c d e f", "b", "c d zz e f g", "h h h h h", "g"]
+LENGTH = 6
+
+
+def batch(sentences):
+    return VOCABULARY.encode([sentence.split() for sentence in sentences], LENGTH)
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = lstm.build(len(WORDS), 5, 7)
+    rng = np.random.default_rng(0)
+    model.set_weights([rng.normal(0, 0.7, weight.shape) for weight in model.weights])
+    return model
+
+
+def with_gradients(model, compute):
+    with tf.GradientTape() as tape:
+        loss = compute()
+    return [loss, *map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_variables))]
+
+
+def keras_answer(model, x, y):
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction="none")
+    return with_gradients(model, lambda: tf.reduce_mean(loss(y, model(x) + 0)[y != 0]))
+
+
+def test_the_full_model_has_the_shapes_of_tffs_baseline():
+    ours = lstm.build(10_000, 96, 670)
+    theirs = word_prediction_models.create_recurrent_model(10_004)
+    assert [w.shape for w in ours.weights] == [w.shape for w in theirs.weights]
+    assert ours.count_params() == stackoverflow.load.defaults["num_parameters"] == 4_050_748
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_the_fast_loss_and_its_gradients_are_the_plain_models(model, xla):
+    @tf.function(input_signature=[tf.TensorSpec([None, LENGTH], tf.int32)] * 2, jit_compile=xla)
+    def fast(x, y):
+        return with_gradients(model, lambda: lstm.batch_loss(model, x, y))
+
+    for sentences in (SENTENCES, ["a", "b c", "", "d", "e", "f"], ["a b"]):
+        x, y = batch(sentences)
+        expected = keras_answer(model, x, y)
+        for ours, theirs in zip(fast(x, y), expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)
+        assert float(lstm.loss(y, model(x))) == pytest.approx(float(expected[0]), rel=1e-5)
+
+
+def test_xla_compiles_a_loop_over_batches(model):
+    @tf.function(jit_compile=True)
+    def total(x, y):
+        sums = [tf.zeros(())] + [tf.zeros_like(weight) for weight in model.trainable_variables]
+        for start in tf.range(0, tf.shape(x)[0], 3):
+            rows = start + tf.range(3)
+            inputs, targets = tf.gather(x, rows), tf.gather(y, rows)
+            new = with_gradients(model, lambda: lstm.batch_loss(model, inputs, targets))  # noqa: B023
+            sums = [old + part for old, part in zip(sums, new, strict=True)]
+        return sums
+
+    first, second = (keras_answer(model, *batch(s)) for s in (SENTENCES[:3], SENTENCES[3:]))
+    for ours, a, b in zip(total(*batch(SENTENCES)), first, second, strict=True):
+        np.testing.assert_allclose(ours, a + b, atol=1e-5)
+
+
+def test_ids_and_accuracy_are_those_of_tffs_baseline(monkeypatch):
+    monkeypatch.setattr(
+        word_prediction_models, "create_recurrent_model", lambda vocab_size: lstm.build(9, 2, 2)
+    )
+    data = tff.simulation.datasets.TestClientData({"user": {"tokens": SENTENCES}})
+    spec = tff.simulation.baselines.ClientSpec(1, len(SENTENCES), shuffle_buffer_size=1)
+    baseline = word_prediction_tasks.create_word_prediction_task_from_datasets(
+        spec, spec, LENGTH, WORDS, 1, data, data, data
+    )
+    [theirs] = baseline.datasets.train_preprocess_fn(data.create_tf_dataset_for_client("user"))
+    x, y = batch(SENTENCES)
+    np.testing.assert_array_equal([x, y], theirs)
+
+    logits = np.random.default_rng(0).normal(size=(*y.shape, 13)) + 1.5 * np.eye(13)[y]
+    [metric] = (
+        metric
+        for metric in baseline.model_fn()._metrics
+        if metric.name == "accuracy_without_out_of_vocab_or_end_of_sentence"
+    )
+    metric.update_state(y, logits)
+    correct, counted = lstm.score(y, logits)
+    assert 0 < correct < counted
+    assert [int(correct), int(counted)] == [int(metric.total), int(metric.count)]
+
+
+def test_the_saved_model_loads_with_plain_keras(model, tmp_path):
+    model.save(tmp_path / "model.keras")
+    x, _ = batch(SENTENCES)
+    np.testing.assert_array_equal(tf.keras.models.load_model(tmp_path / "model.keras")(x), model(x))
