@@ -1,6 +1,7 @@
 """Classifies the user's own labelled images or feature rows with a small network."""
 
 import functools
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ def _classes(users: LabelledUsers) -> tuple[dict[str, int], str]:
         # Whole numbers go by value, so that labels 0 to k - 1 are their own indices.
         numeric = all(name.isdecimal() for name in seen)
         names = sorted(seen, key=lambda name: (len(name) if numeric else 0, name))
-        _refuse_mixed_case(users)
+        _refuse_near_duplicates(users)
     if not 2 <= len(names) <= MAX_CLASSES:
         raise DataError(
             f"There must be 2 to {MAX_CLASSES:,} classes, not {len(names):,}. "
@@ -103,13 +104,14 @@ def _classes(users: LabelledUsers) -> tuple[dict[str, int], str]:
     return classes, remark
 
 
-def _refuse_mixed_case(users: LabelledUsers) -> None:
+def _refuse_near_duplicates(users: LabelledUsers) -> None:
     """`Cat` beside `cat` is probably a slip. `A` beside `a` is probably handwriting."""
     spellings: dict[str, str] = {}
     for name in sorted({*users.train.label_names, *users.test.label_names}):
-        if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:
+        key = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if len(name) > 1 and (other := spellings.setdefault(key, name)) != name:
             raise DataError(
-                f"The labels {other!r:.40} and {name!r:.40} differ only in letter case. "
+                f"The labels {other!r:.40} and {name!r:.40} look like one label. "
                 "Spell them alike, or list both with --classes."
             )
 

@@ -1,23 +1,18 @@
 """Reads users' tables: CSV, TSV or JSON Lines, gzipped or not. Every cell stays text."""
 
-import contextlib
 import csv
 import dataclasses
-import gzip
 import itertools
 import json
 import re
 import unicodedata
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sketch_agg.errors import DataError
+from sketch_agg_tasks.lines import MAX_LINE_CHARACTERS, read_lines
 
-MAX_LINE_CHARACTERS = 2**24
-MAX_CHARACTERS = 2**34
-MAX_LINES = 10**8
 MAX_TITLE_LINES = 30
 SEPARATORS = ",\t;|"
 ONLY_USER = "user"
@@ -37,7 +32,7 @@ class Column:
         exact = [index for index, name in enumerate(header) if name == self.name]
         return exact or [index for index, name in enumerate(header) if _key(name) in wanted]
 
-    def find(self, header: Sequence[str], path: Path) -> int | None:
+    def find(self, header: Sequence[str], path: str | Path) -> int | None:
         found = self.matches(header)
         if len(found) == 1 or not (found or self.required):
             return found[0] if found else None
@@ -90,8 +85,9 @@ class Table:
         client = client if isinstance(client, Column) else client_column(client)
         wanted = [Column(column) if isinstance(column, str) else column for column in columns]
         self._find_header([client, *wanted])
-        self.client_index = client.find(self.header, self.path)
-        self.indices: list[Any] = [column.find(self.header, self.path) for column in wanted]
+        place = f"{self.path}, line {self._header_line}"
+        self.client_index = client.find(self.header, place)
+        self.indices: list[Any] = [column.find(self.header, place) for column in wanted]
 
     def __iter__(self) -> Iterator[Row]:
         empty = True
@@ -115,7 +111,7 @@ class Table:
         head = list(itertools.islice(filled, MAX_TITLE_LINES + 1))
         if not head:
             raise DataError(f"{self.path} is empty. Check the file.")
-        self.separator, self._header_line = "", 0
+        self.separator, self._header_line = "", head[0][0]
         if head[0][1].lstrip().startswith("{"):
             self.header = list(self._object(*head[0]))
             return
@@ -204,8 +200,10 @@ class Table:
         return row
 
 
-# Numbers keep their spelling, so that long ids are not rounded into one. NaN is a missing value.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+# Numbers stay text, so that long ids are not rounded into one; 7.0 is 7, and NaN is missing.
+_DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=lambda text: text.removesuffix(".0"), parse_constant=lambda _: None
+)
 
 
 def clean(cell: str) -> str:
@@ -215,34 +213,3 @@ def clean(cell: str) -> str:
 
 def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", clean(name).casefold())
-
-
-def read_lines(path: Path) -> Iterable[str]:
-    """The lines of a UTF-8 file, which may be gzipped."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    characters = 0
-    with _readable(path), opener(path, "rt", encoding="utf-8-sig") as file:
-        for number in itertools.count(1):
-            if not (line := file.readline(MAX_LINE_CHARACTERS + 1)):
-                return
-            if len(line) > MAX_LINE_CHARACTERS:
-                limit = f"{MAX_LINE_CHARACTERS:,} characters"
-                raise DataError(f"{path}, line {number} is over {limit}. Shorten it.")
-            if (characters := characters + len(line)) > MAX_CHARACTERS or number > MAX_LINES:
-                limit = f"{MAX_LINES:,} lines or {MAX_CHARACTERS:,} characters"
-                raise DataError(f"{path} is over {limit}. Write a task that loads users lazily.")
-            yield line
-
-
-@contextlib.contextmanager
-def _readable(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError:
-        raise DataError(
-            f"{path} is not UTF-8 text. Save it as CSV UTF-8; if it is gzipped, name it *.gz."
-        ) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise DataError(f"{path} is not a whole gzip file. Copy or pack it again.") from None
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from None

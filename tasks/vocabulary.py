@@ -10,7 +10,8 @@ import numpy as np
 
 from sketch_agg.errors import DataError
 from sketch_agg.training.task import Examples
-from sketch_agg_tasks.tables import clean, read_lines
+from sketch_agg_tasks.lines import read_lines
+from sketch_agg_tasks.tables import clean
 
 PADDING = 0
 SPECIAL_TOKENS = 4

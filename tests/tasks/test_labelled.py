@@ -91,7 +91,7 @@ def test_large_colour_images_get_a_small_model():
         ('1,0,"1,234",2', {}, "line 122: 'f0' is '1,234'"),
         ("1,0,nan,2", {}, "line 122: a value is not finite"),
         ("1,,1,2", {}, "line 122: the row has no label"),
-        ("1,cat,1,2\n1,Cat,1,2", {}, "differ only in letter case"),
+        ("1,cat,1,2\n1,Cat,1,2", {}, "look like one label"),
         ("", {"classes": "0,2"}, "has the label '10'"),
         ("", {"image_shape": "2x2"}, "has 2 values in each input"),
         ("", {"public_fraction": 0}, "would leak"),

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sketch_agg.errors import DataError
-from sketch_agg_tasks import tables
+from sketch_agg_tasks import lines
 from sketch_agg_tasks.tables import read_table
 
 ROWS = [("007", "a, b"), ("7", 'say "hi"'), ("NA", "é")]
@@ -56,8 +56,8 @@ def test_a_stray_quote_in_a_tsv_does_not_swallow_other_users(write):
 
 
 def test_long_numeric_ids_stay_apart(write):
-    ids = ["12345678901234567890.0", "12345678901234567891.0"]
-    path = write("a.jsonl", "".join(f'{{"user": {user}, "text": "a"}}\n' for user in ids))
+    ids = ["12345678901234567890", "12345678901234567891"]
+    path = write("a.jsonl", "".join(f'{{"user": {user}.0, "text": "a"}}\n' for user in ids))
     assert [user for user, _ in read(path)] == ids
 
 
@@ -109,6 +109,6 @@ def test_unreadable_files_are_refused(tmp_path, name, content, message):
 
 @pytest.mark.parametrize("limit", ["MAX_LINE_CHARACTERS", "MAX_CHARACTERS", "MAX_LINES"])
 def test_limits_are_enforced(write, monkeypatch, limit):
-    monkeypatch.setattr(tables, limit, 12)
+    monkeypatch.setattr(lines, limit, 12)
     with pytest.raises(DataError, match="is over"):
         read(write("a.csv", "user,text\n" + "1,a long enough text\n" * 20))
