@@ -7,7 +7,6 @@ from typing import Any
 _EXPORTS = {
     "Config": "config",
     "SketchAggError": "errors",
-    "SketchFactory": "aggregators.sketch",
     "SketchedDPFactory": "aggregators.sketched_dp",
     "Task": "training.task",
     "no_client_metrics": "aggregators.metrics",

@@ -23,3 +23,7 @@ class RoundAbandoned(RoundError):
 
 class UnsupportedError(SketchAggError, NotImplementedError):
     """The runtime cannot execute this computation."""
+
+
+class InstallError(SketchAggError, ImportError):
+    """A package that this feature needs is missing."""

@@ -1,1 +1,5 @@
 """The TFF aggregation factories."""
+
+from sketch_agg.install import require_tff
+
+require_tff()

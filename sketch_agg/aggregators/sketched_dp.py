@@ -1,0 +1,139 @@
+"""The aggregation factory: clip, sketch, noise, quantize, modular secure sum, decode."""
+
+import collections
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from sketch_agg.aggregators import adaptive_clip, checks, structure
+from sketch_agg.codec import entropy
+from sketch_agg.codec.codec import Codec, Public
+from sketch_agg.config import AggregationConfig
+from sketch_agg.errors import ConfigError
+from sketch_agg.plan import Plan, make_plan
+
+
+class State(NamedTuple):
+    round_number: Any  # Seeds the round's public randomness.
+    clip_norm: Any
+    wrap_ratio: Any  # A running average of wrap error over the noise's.
+
+
+class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
+    """The mean of clients' values, with distributed differential privacy and a sketch.
+
+    Only `federated_secure_modular_sum` leaves a client. Each round measures `survivors`,
+    `clip_norm`, `signal` (the mean's squared norm over the clip norm's) and `wrap_ratio` (wrap
+    error over the noise's), all from the noisy sums.
+
+    Args:
+      clients_per_round: n. A round with fewer than n − `max_dropouts` clients is an error.
+      wrap_window: A round is an error once `wrap_ratio`, averaged over about this many rounds,
+        passes one half.
+      **settings: Any others of `AggregationConfig`: `noise_multiplier` (or `epsilon`),
+        `compression_rate`, `num_bits`, `l2_clip`, `adaptive_clip`, `mechanism`, `num_repeats`,
+        `decode_method`, `sparsity`, `max_dropouts`, `max_colluders`, `population`,
+        `total_rounds`, `sampling`, `delta` and `seed`.
+    """
+
+    def __init__(self, *, clients_per_round: int, wrap_window: int = 1, **settings: Any) -> None:
+        self.config = AggregationConfig.from_dict(
+            {"clients_per_round": clients_per_round, **settings}
+        )
+        if self.config.noise_multiplier is None and self.config.epsilon is None:
+            raise ConfigError("Set noise_multiplier, or epsilon to have it calibrated.")
+        if wrap_window < 1:
+            raise ConfigError(f"wrap_window must be at least 1, not {wrap_window}.")
+        self._wrap_window = wrap_window
+
+    def plan(self, num_parameters: int) -> Plan:
+        """The shapes, noise, bytes and accountant that `create` uses for this many values."""
+        plan = make_plan(self.config, num_parameters)
+        if self.config.epsilon is not None and plan.planned_epsilon() > self.config.epsilon:
+            raise ConfigError(
+                f"noise_multiplier={plan.noise_multiplier:g} spends ε = "
+                f"{plan.planned_epsilon():.4g}, over epsilon={self.config.epsilon:g}. Leave "
+                "noise_multiplier unset to calibrate it."
+            )
+        return plan
+
+    def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+        value_type = tff.to_type(value_type)
+        plan = self.plan(structure.dimension(value_type))
+        codec = Codec(plan)
+        local = tff.tensorflow.computation
+        fresh_key = local(entropy.fresh_key)
+        draw_public = local(codec.public, np.int64)
+
+        @local
+        def first_state() -> State:
+            return State(tf.constant(0, tf.int64), tf.constant(plan.config.l2_clip), tf.zeros([]))
+
+        @local
+        def compress(value: Any, clip_norm: tf.Tensor, public: Public) -> list[tf.Tensor]:
+            return codec.compress(structure.flatten(value, value_type), clip_norm, public)
+
+        @local
+        def privatize(vectors: list[tf.Tensor], key: tf.Tensor) -> list[tf.Tensor]:
+            return [*codec.privatize(vectors, key), tf.ones([1], tf.int64)]
+
+        @local
+        def release(state: State, totals: list[tf.Tensor], public: Public, key: tf.Tensor) -> Any:
+            return self._release(codec, value_type, state, totals, public, key)
+
+        @tff.federated_computation
+        def initialize() -> tff.Value:
+            return tff.federated_eval(first_state, tff.SERVER)
+
+        @tff.federated_computation(
+            initialize.type_signature.result, tff.FederatedType(value_type, tff.CLIENTS)
+        )
+        def next_round(state: tff.Value, value: tff.Value) -> Any:
+            # Clients are sent two numbers, and derive the sketch themselves.
+            public = tff.federated_map(draw_public, tff.federated_broadcast(state.round_number))
+            clip_norm = tff.federated_broadcast(state.clip_norm)
+            vectors = tff.federated_map(compress, (value, clip_norm, public))
+            key = tff.federated_eval(fresh_key, tff.CLIENTS)
+            residues = tff.federated_map(privatize, (vectors, key))
+            totals = tff.backends.mapreduce.federated_secure_modular_sum(
+                residues, [np.int64(2**field.bits) for field in plan.fields]
+            )
+            server_public = tff.federated_map(draw_public, state.round_number)
+            server_key = tff.federated_eval(fresh_key, tff.SERVER)
+            output = tff.federated_map(release, (state, totals, server_public, server_key))
+            return tff.templates.MeasuredProcessOutput(output[0], output[1], output[2])
+
+        return tff.templates.AggregationProcess(initialize, next_round)
+
+    def _release(
+        self,
+        codec: Codec,
+        value_type: tff.Type,
+        state: State,
+        totals: list[tf.Tensor],
+        public: Public,
+        key: tf.Tensor,
+    ) -> tuple[State, Any, dict[str, tf.Tensor]]:
+        *sums, headcount = totals
+        survivors = headcount[0]
+        released = codec.release(sums, survivors, public, key)
+        rounds = tf.cast(tf.minimum(state.round_number + 1, self._wrap_window), tf.float32)
+        wrap_ratio = state.wrap_ratio * (1 - 1 / rounds) + released.wrap_ratio / rounds
+        clip_norm = state.clip_norm
+        if codec.plan.votes:
+            clip_norm = adaptive_clip.next_clip_norm(clip_norm, released.vote)
+        measurements = collections.OrderedDict(
+            survivors=survivors,
+            clip_norm=state.clip_norm,
+            signal=released.signal,
+            wrap_ratio=released.wrap_ratio,
+        )
+        passed = checks.check_round(codec.plan, state.round_number, survivors, wrap_ratio)
+        with tf.control_dependencies(passed):
+            return (
+                State(state.round_number + 1, tf.identity(clip_norm), tf.identity(wrap_ratio)),
+                structure.unflatten(released.mean * state.clip_norm, value_type),
+                tf.nest.map_structure(tf.identity, measurements),
+            )

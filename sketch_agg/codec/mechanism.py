@@ -1,0 +1,64 @@
+"""The client's and the server's part in one noisy modular sum."""
+
+import tensorflow as tf
+
+from sketch_agg.codec import chacha, clip, noise, quantize
+from sketch_agg.codec.compile import compiled
+from sketch_agg.privacy.channel import DISCRETE_MECHANISMS, Channel
+
+_NOISE, _ROUNDING = 0, 1
+
+
+class Mechanism:
+    """Carries out a `Channel`. Channels that share a key must have different numbers."""
+
+    def __init__(self, channel: Channel, number: int) -> None:
+        self.channel = channel
+        self._number = number
+        self._quantize = compiled(self._quantize_uncompiled)
+        self._random_bits = compiled(
+            lambda key: chacha.random_bits(self._stream(key, _NOISE), channel.size)
+        )
+        self._server_noise = compiled(
+            lambda key: quantize.round_to_nearest(self._gaussian(key, channel.server_stddev))
+        )
+
+    def encode(self, vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+        """One client's int64 residues. The guarantee holds for any `vector`, given a fresh key."""
+        channel = self.channel
+        integers = self._quantize(vector, key)
+        if channel.mechanism in DISCRETE_MECHANISMS and channel.noise_multiplier > 0:
+            bits = self._random_bits(key)
+            integers += noise.discrete_noise(bits, channel.mechanism, channel.client_stddev)
+        return quantize.reduce(integers, channel.modulus)
+
+    def open(self, total: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+        """The noisy sum in grid steps, from the modular sum and the server's own key."""
+        if self.channel.server_stddev > 0:
+            # Before centring, so that wrap-around is post-processing and cannot add sensitivity.
+            total += self._server_noise(key)
+        return quantize.centre(total, self.channel.modulus)
+
+    def add_shares(self, total: tf.Tensor, count: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+        """Adds `count` noise-only shares, in place of clients that dropped out."""
+
+        def add(done: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            share_key = chacha.keystream(chacha.Stream(key, self._number, _ROUNDING, done), 1)
+            return done + 1, total + self.encode(tf.zeros([self.channel.size]), share_key[:8, 0])
+
+        return tf.while_loop(lambda done, _: done < tf.cast(count, tf.int32), add, (0, total))[1]
+
+    def _quantize_uncompiled(self, vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+        channel = self.channel
+        scaled = clip.clip_to_unit_ball(vector) * channel.scale
+        if channel.rounds_after_noise:
+            return quantize.round_to_nearest(scaled + self._gaussian(key, channel.client_stddev))
+        # Without noise there is no sensitivity to keep, and a redraw would only add bias.
+        max_norm = channel.sensitivity if channel.noise_multiplier > 0 else float("inf")
+        return quantize.round_at_random(scaled, self._stream(key, _ROUNDING), max_norm)
+
+    def _gaussian(self, key: tf.Tensor, stddev: float) -> tf.Tensor:
+        return noise.gaussian_noise(self._stream(key, _NOISE), self.channel.size, stddev)
+
+    def _stream(self, key: tf.Tensor, purpose: int) -> chacha.Stream:
+        return chacha.Stream(key, self._number, purpose)
