@@ -1,0 +1,134 @@
+"""The TFF execution context. It starts no process and opens no port."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from sketch_agg.aggregators.checks import failed_check
+from sketch_agg.aggregators.structure import members
+from sketch_agg.errors import RoundError
+from sketch_agg.runtime.program import Program, Values, slots
+from sketch_agg.runtime.threads import Threads
+from sketch_agg.runtime.tracer import is_per_client, trace
+from sketch_agg.runtime.values import to_python, to_tensors
+from sketch_agg.runtime.visit import Backend, ClientArgument, Visit, run_step
+
+# By id, since hashing a computation serializes all of it.
+_programs: dict[int, Program] = {}
+
+
+def program_of(computation: tff.Computation) -> Program:
+    key = id(computation)
+    if key not in _programs:
+        _programs[key] = trace(tff.framework.serialize_computation(computation))
+        weakref.finalize(computation, _programs.pop, key, None)
+    return _programs[key]
+
+
+class ExecutionContext(tff.framework.SyncContext):
+    """Runs TFF computations in this process, streaming the clients through a backend.
+
+    An argument at the clients may be any `Sequence`. It is indexed one client at a time, from
+    any thread, so it may load lazily.
+
+    Args:
+      default_num_clients: For computations with no argument at the clients.
+      noise_seed: For experiments only. Derives every private key from this text and the number
+        of the call, which voids the guarantee.
+    """
+
+    def __init__(
+        self,
+        backend: Backend | None = None,
+        default_num_clients: int = 0,
+        noise_seed: str | None = None,
+    ) -> None:
+        self._backend = backend or Threads()
+        self._default_num_clients = default_num_clients
+        self._noise_seed = noise_seed
+        self._calls = itertools.count()
+
+    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        try:
+            with tf.init_scope():
+                return self._invoke(comp, arg)
+        except tf.errors.InvalidArgumentError as error:
+            if message := failed_check(error.message):
+                raise RoundError(message) from None
+            raise
+
+    def _invoke(self, computation: tff.Computation, argument: Any) -> Any:
+        program, signature = program_of(computation), computation.type_signature
+        values = dict(program.constants)
+        arguments: list[ClientArgument] = []
+        if signature.parameter is not None:
+            _bind(argument, signature.parameter, program.parameter, values, arguments)
+        sizes = {len(argument.items) for argument in arguments} or {self._default_num_clients}
+        if len(sizes) > 1:
+            raise ValueError(f"The arguments hold different numbers of clients: {sorted(sizes)}.")
+        (size,) = sizes
+        seed = None if self._noise_seed is None else f"{self._noise_seed} call {next(self._calls)}"
+        kept: dict[int, Values] = {}
+        for number, stage in enumerate(program.stages):
+            for step in stage.server:
+                run_step(step, values, seed)
+            if not stage.visits_clients:
+                continue
+            visit = Visit(
+                computation=computation,
+                program=program,
+                stage_number=number,
+                size=size,
+                broadcast={slot: values[slot] for slot in stage.broadcast},
+                arguments=arguments,
+                kept=kept,
+                noise_seed=seed,
+            )
+            partial = self._backend.run(visit, range(size))
+            kept = {
+                client: kept.get(client, {}) | new for client, new in partial.kept.items()
+            } or kept
+            for aggregation, total in zip(stage.aggregations, partial.totals, strict=True):
+                results = aggregation.reducer.report(total, partial.count, values)
+                tensors = map(tf.convert_to_tensor, results)
+                values.update(zip(aggregation.outputs, tensors, strict=True))
+        result = _collect(
+            program.result, signature.result, values, list(map(kept.get, sorted(kept)))
+        )
+        return tff.types.type_to_py_container(result, signature.result)
+
+
+def set_execution_context(threads: int | None = None, default_num_clients: int = 0) -> None:
+    """Makes this runtime TFF's default. `threads` clients run at once: by default, one a core."""
+    tff.framework.set_default_context(ExecutionContext(Threads(threads), default_num_clients))
+
+
+def _bind(
+    value: Any, type_: tff.Type, target: Any, values: Values, arguments: list[ClientArgument]
+) -> None:
+    if isinstance(type_, tff.StructType):
+        for (member, member_type), slot in zip(members(value, type_), target, strict=True):
+            _bind(member, member_type, slot, values, arguments)
+    elif is_per_client(type_):
+        if not hasattr(value, "__getitem__") or isinstance(value, dict | str):
+            raise TypeError(f"A value of type {type_} must be a list with one item a client.")
+        arguments.append(ClientArgument(value, type_.member, slots(target)))
+    else:
+        member_type = type_.member if isinstance(type_, tff.FederatedType) else type_
+        values.update(zip(slots(target), to_tensors(value, member_type), strict=True))
+
+
+def _collect(source: Any, type_: tff.Type, values: Values, clients: Sequence[Any]) -> Any:
+    if isinstance(type_, tff.StructType):
+        fields = zip(source, tff.structure.to_elements(type_), strict=True)
+        return tff.structure.Struct(
+            [(name, _collect(slot, member, values, clients)) for slot, (name, member) in fields]
+        )
+    if is_per_client(type_):
+        return [_collect(source, type_.member, client, ()) for client in clients]
+    member_type = type_.member if isinstance(type_, tff.FederatedType) else type_
+    return to_python((values[slot] for slot in slots(source)), member_type)

@@ -1,0 +1,157 @@
+"""Turns one of TFF's TensorFlow blocks into a function that many threads may call at once."""
+
+import hashlib
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from sketch_agg.codec.entropy import KEY_OP
+from sketch_agg.errors import UnsupportedError
+
+# TensorFlow makes a new, reference-counted variable on each run of a handle with this name.
+_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+_ANONYMOUS_TABLES = {
+    "HashTableV2": "AnonymousHashTable",
+    "MutableHashTableV2": "AnonymousMutableHashTable",
+    "MutableHashTableOfTensorsV2": "AnonymousMutableHashTableOfTensors",
+    "MutableDenseHashTableV2": "AnonymousMutableDenseHashTable",
+}
+_SESSION_TOKEN = uuid.uuid4().hex
+
+
+class Graph:
+    """A function from a list of tensors to a list of tensors. A sequence is a variant tensor.
+
+    Attributes:
+      is_pure: Whether equal inputs always give equal outputs.
+      is_key: Whether it only draws a private key.
+      has_float64: Whether any op makes a float64, which a TPU cannot.
+    """
+
+    def __init__(self, block: Any, parameter_type: tff.Type | None) -> None:
+        inputs, outputs = _tensor_names(block.parameter), _tensor_names(block.result)
+        self.is_key = not inputs and [_op_name(name) for name in outputs] == [KEY_OP]
+        graph_def = tf.compat.v1.GraphDef()
+        block.graph_def.Unpack(graph_def)
+        _rename_functions(graph_def, hashlib.sha256(block.graph_def.value).hexdigest()[:12])
+        _make_resources_private(graph_def, block.initialize_op)
+        # A session runs only what its outputs need; a function would run every stateful op.
+        wanted = [_op_name(name) for name in (*inputs, *outputs)]
+        graph_def = _needed(graph_def, wanted)
+        nodes = {node.name for node in graph_def.node}
+
+        def body(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            feeds = dict(zip(inputs, arguments, strict=True))
+            if _op_name(block.session_token_tensor_name) in nodes:
+                feeds[block.session_token_tensor_name] = tf.constant(_SESSION_TOKEN)
+            return tf.graph_util.import_graph_def(graph_def, feeds, outputs, name="tff") or []
+
+        leaf_types = tff.structure.flatten(parameter_type) if inputs else []
+        self._function = tf.compat.v1.wrap_function(body, [tensor_spec(t) for t in leaf_types])
+        operations = self._function.graph.get_operations()
+        self.is_pure = not any(op.op_def.is_stateful for op in operations)
+        self.has_float64 = any(
+            attr.type == tf.float64.as_datatype_enum
+            for node in all_nodes(graph_def)
+            for attr in node.attr.values()
+        )
+        self.graph_def = graph_def
+
+    def __call__(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return self._function(*arguments)
+
+
+def tensor_spec(leaf_type: tff.Type) -> tf.TensorSpec:
+    if isinstance(leaf_type, tff.SequenceType):
+        return tf.TensorSpec([], tf.variant)
+    return tff.types.type_to_tf_tensor_specs(leaf_type)
+
+
+def all_nodes(graph_def: Any) -> Iterator[Any]:
+    """The nodes of a graph and of every function in its library."""
+    yield from graph_def.node
+    for function in graph_def.library.function:
+        yield from function.node_def
+
+
+def _op_name(tensor_name: str) -> str:
+    return tensor_name.lstrip("^").partition(":")[0]
+
+
+def _tensor_names(binding: Any) -> list[str]:
+    match binding.WhichOneof("binding"):
+        case "tensor":
+            return [binding.tensor.tensor_name]
+        case "struct":
+            return [name for element in binding.struct.element for name in _tensor_names(element)]
+        case "sequence" if not binding.sequence.variant_tensor_name:
+            raise UnsupportedError(
+                "This computation takes a dataset as a serialized graph. Build it again with "
+                "tff.tensorflow.computation, or use a stock TFF context."
+            )
+        case "sequence":
+            return [binding.sequence.variant_tensor_name]
+    return []
+
+
+def _ancestors(graph_def: Any, names: Sequence[str]) -> set[str]:
+    """The named ops and all that they depend on."""
+    nodes = {node.name: node for node in graph_def.node}
+    found: set[str] = set()
+    waiting = list(names)
+    while waiting:
+        if (name := _op_name(waiting.pop())) not in found:
+            found.add(name)
+            waiting += nodes[name].input
+            if "_class" in nodes[name].attr:  # Ops that it is colocated with.
+                waiting += [
+                    s.decode().removeprefix("loc:@") for s in nodes[name].attr["_class"].list.s
+                ]
+    return found
+
+
+def _needed(graph_def: Any, names: Sequence[str]) -> Any:
+    kept = _ancestors(graph_def, names)
+    nodes = [node for node in graph_def.node if node.name in kept]
+    return tf.compat.v1.GraphDef(node=nodes, library=graph_def.library, versions=graph_def.versions)
+
+
+def _rename_functions(graph_def: Any, suffix: str) -> None:
+    """Function names are global to the process, and two graphs may use one name differently."""
+    library = graph_def.library
+    names = {f.signature.name: f"{f.signature.name}_{suffix}" for f in library.function}
+    for function in library.function:
+        function.signature.name = names[function.signature.name]
+        # These make Grappler swap in functions by name and signature, such as Keras's cuDNN LSTM.
+        for key in ("api_implements", "forward_function_name", "backward_function_name"):
+            function.attr.pop(key, None)
+    del library.gradient[:]
+    for node in all_nodes(graph_def):
+        node.op = names.get(node.op, node.op)
+        for attr in node.attr.values():
+            for reference in (attr.func, *attr.list.func):
+                if reference.name in names:
+                    reference.name = names[reference.name]
+
+
+def _make_resources_private(graph_def: Any, initialize_op: str) -> None:
+    """Gives each call its own variables and tables, and initialises them before any use."""
+    resources = set()
+    for node in graph_def.node:
+        if node.op == "VarHandleOp":
+            node.attr["shared_name"].s = _ANONYMOUS
+            resources.add(node.name)
+        elif node.op in _ANONYMOUS_TABLES:
+            node.op = _ANONYMOUS_TABLES[node.op]
+            for key in ("container", "shared_name", "use_node_name_sharing"):
+                node.attr.pop(key, None)
+            resources.add(node.name)
+    if not initialize_op:
+        return
+    initializers = _ancestors(graph_def, [initialize_op])
+    for node in graph_def.node:
+        if node.name not in initializers and resources.intersection(map(_op_name, node.input)):
+            node.input.append(f"^{initialize_op}")

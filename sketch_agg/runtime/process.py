@@ -1,0 +1,25 @@
+"""Process-wide settings for commands, which own their process. Imports no TensorFlow."""
+
+import ctypes
+import logging
+import os
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def configure_process() -> None:
+    """Quiets TensorFlow and tunes it for one client on each core. Call it before importing that."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+    logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. Else it maps fresh pages for nearly every tensor."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
+    libc.mallopt(_M_TOP_PAD, 64 * 2**20)

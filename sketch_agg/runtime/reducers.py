@@ -1,0 +1,119 @@
+"""Running totals for TFF's aggregation intrinsics. Each holds one client's worth of memory."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from sketch_agg.errors import RoundError
+from sketch_agg.runtime.program import Slot, Values
+
+Total = list[Any]
+# A TFF function of these leaves, which may also read unplaced values from its surroundings.
+Routine = Callable[[Sequence[tf.Tensor], Values], list[tf.Tensor]]
+
+
+class Reducer(Protocol):
+    def add(self, total: Total | None, leaves: list[tf.Tensor], values: Values) -> Total:
+        """May change `total` in place. None is the total of no clients."""
+
+    def merge(self, first: Total, second: Total, values: Values) -> Total: ...
+
+    def report(self, total: Total | None, count: int, values: Values) -> list[Any]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Elementwise:
+    """A sum, minimum or maximum."""
+
+    specs: tuple[tf.TensorSpec, ...]
+    combine: np.ufunc = np.add
+
+    def add(self, total: Total | None, leaves: Sequence[Any], values: Values) -> Total:
+        if total is None:
+            return [np.array(leaf) for leaf in leaves]
+        return self.merge(total, list(leaves), values)
+
+    def merge(self, first: Total, second: Total, values: Values) -> Total:
+        return [self.combine(a, np.asarray(b), out=a) for a, b in zip(first, second, strict=True)]
+
+    def report(self, total: Total | None, count: int, values: Values) -> list[Any]:
+        if total is not None:
+            return total
+        if self.combine is not np.add:
+            raise RoundError("A minimum or a maximum needs at least one client.")
+        return [np.zeros(spec.shape, spec.dtype.as_numpy_dtype) for spec in self.specs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mean(Elementwise):
+    weighted: bool = False  # If so, the weight is the last leaf.
+
+    def add(self, total: Total | None, leaves: Sequence[Any], values: Values) -> Total:
+        if self.weighted:
+            *parts, weight = map(np.asarray, leaves)
+            leaves = [*(part * weight.astype(part.dtype) for part in parts), weight.astype(float)]
+        return super().add(total, leaves, values)
+
+    def report(self, total: Total | None, count: int, values: Values) -> list[Any]:
+        if total is None:
+            raise RoundError("A mean needs at least one client.")
+        *parts, weight = total if self.weighted else [*total, count]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return [(part / weight).astype(part.dtype) for part in parts]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModularSum(Elementwise):
+    moduli: tuple[Slot, ...]
+
+    def add(self, total: Total | None, leaves: Sequence[Any], values: Values) -> Total:
+        if total is None:  # Wide, so that the sum cannot overflow before it is reduced.
+            return [np.array(leaf, np.int64) for leaf in leaves]
+        return super().add(total, leaves, values)
+
+    def report(self, total: Total | None, count: int, values: Values) -> list[Any]:
+        parts = zip(super().report(total, count, values), self.moduli, self.specs, strict=True)
+        return [
+            (part % values[modulus].numpy()).astype(spec.dtype.as_numpy_dtype)
+            for part, modulus, spec in parts
+        ]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BoundedSum(Elementwise):
+    """federated_secure_sum and its bitwidth form, which reject a value outside the range."""
+
+    limits: tuple[Slot, ...]
+    limits_are_bits: bool
+
+    def add(self, total: Total | None, leaves: Sequence[Any], values: Values) -> Total:
+        for leaf, slot in zip(map(np.asarray, leaves), self.limits, strict=True):
+            limit = 2 ** int(values[slot]) - 1 if self.limits_are_bits else int(values[slot])
+            if leaf.size and not 0 <= int(leaf.min()) <= int(leaf.max()) <= limit:
+                raise RoundError(f"A secure sum got a value outside [0, {limit}]. Clip it first.")
+        return super().add(total, leaves, values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Custom:
+    """federated_aggregate."""
+
+    zero: tuple[Slot, ...]
+    accumulate: Routine
+    combine: Routine
+    finish: Routine
+
+    def add(self, total: Total | None, leaves: list[tf.Tensor], values: Values) -> Total:
+        return self.accumulate([*self._or_zero(total, values), *leaves], values)
+
+    def merge(self, first: Total, second: Total, values: Values) -> Total:
+        return self.combine([*first, *second], values)
+
+    def report(self, total: Total | None, count: int, values: Values) -> list[Any]:
+        return self.finish(self._or_zero(total, values), values)
+
+    def _or_zero(self, total: Total | None, values: Values) -> Total:
+        return [values[slot] for slot in self.zero] if total is None else total

@@ -1,0 +1,96 @@
+"""Simulated secure aggregation: dropouts, and the SecAgg+ protocol in place of a plain sum."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from sketch_agg.errors import RoundAbandoned, UnsupportedError
+from sketch_agg.runtime.intrinsics import MODULAR_SUM
+from sketch_agg.runtime.program import Program, Stage, Values
+from sketch_agg.runtime.threads import Threads
+from sketch_agg.runtime.visit import Backend, Partial, Visit
+from sketch_agg.secagg.packing import Field
+from sketch_agg.secagg.parameters import choose_parameters
+from sketch_agg.secagg.simulation import MaskedSum
+
+
+def check_only_modular_sums(program: Program) -> None:
+    """Raises unless `federated_secure_modular_sum` is all that leaves a client."""
+    for stage in program.stages:
+        leaks = [a.intrinsic for a in stage.aggregations if a.intrinsic != MODULAR_SUM]
+        if leaks or stage.kept:
+            raise UnsupportedError(
+                f"Clients would reveal values through {', '.join(leaks) or 'the result'}, not "
+                f"through {MODULAR_SUM}. Pass metrics_aggregator=sketch_agg.no_client_metrics."
+            )
+
+
+def fields_of(program: Program, stage: Stage) -> list[Field]:
+    """The vectors that a client sends in a stage. Their moduli must be constant powers of two."""
+    check_only_modular_sums(program)
+    fields = []
+    for aggregation in stage.aggregations:
+        for spec, slot in zip(aggregation.reducer.specs, aggregation.reducer.moduli, strict=True):
+            modulus = int(program.constants.get(slot, 0))
+            if modulus.bit_count() != 1 or not spec.shape.is_fully_defined():
+                raise UnsupportedError(
+                    "Masking needs tensors of known shape and a constant modulus that is a power "
+                    "of two. Use secagg=ideal for this computation."
+                )
+            fields.append(Field(math.prod(spec.shape), modulus.bit_length() - 1))
+    return fields
+
+
+def vectors_of(stage: Stage, values: Values) -> list[np.ndarray]:
+    """A finished client's input to the protocol."""
+    return [np.asarray(values[slot]).ravel() for a in stage.aggregations for slot in a.inputs]
+
+
+def partial_of(stage: Stage, sums: Sequence[np.ndarray], survivors: int) -> Partial:
+    """The protocol's output, as the result of a visit."""
+    remaining = iter(sums)
+    totals = [
+        [next(remaining).reshape(s.shape) for s in a.reducer.specs] for a in stage.aggregations
+    ]
+    return Partial(survivors, list(totals), {})
+
+
+class Masked:
+    """A backend that sends every modular sum through SecAgg+, with all parties in this process."""
+
+    def __init__(self, threads: Threads, max_dropouts: int = 0, max_colluders: int = 0) -> None:
+        self._threads = threads
+        self._tolerances = (max_dropouts, max_colluders)
+
+    def run(self, visit: Visit, clients: Sequence[int]) -> Partial:
+        """The visit's other clients share their keys and then drop out, which costs the most."""
+        stage = visit.stage
+        parameters = choose_parameters(visit.size, *self._tolerances)
+        protocol = MaskedSum(parameters, fields_of(visit.program, stage))
+        self._threads.run_clients(
+            visit,
+            clients,
+            lambda _, client, values: protocol.add(client, vectors_of(stage, values)),
+        )
+        return partial_of(stage, protocol.result(), len(protocol.survivors))
+
+
+class Dropouts:
+    """A backend whose clients each drop out with chance `rate`, whatever their data."""
+
+    def __init__(
+        self, inner: Backend, rate: float, max_dropouts: int, seed: int | Sequence[int]
+    ) -> None:
+        self._inner = inner
+        self._rate = rate
+        self._max_dropouts = max_dropouts
+        self._random = np.random.default_rng(seed)
+
+    def run(self, visit: Visit, clients: Sequence[int]) -> Partial:
+        survivors = [client for client in clients if self._random.random() >= self._rate]
+        if (dropped := len(clients) - len(survivors)) > self._max_dropouts:
+            raise RoundAbandoned(
+                f"{dropped} clients dropped out, more than max_dropouts={self._max_dropouts}."
+            )
+        return self._inner.run(visit, survivors)

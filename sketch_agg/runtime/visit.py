@@ -1,0 +1,116 @@
+"""One stage's pass over the clients: what each client computes, and how results add up."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from sketch_agg.codec.entropy import KEY_WORDS
+from sketch_agg.runtime.graph import Graph
+from sketch_agg.runtime.program import Program, Slot, Stage, Step, Values
+from sketch_agg.runtime.reducers import Total
+from sketch_agg.runtime.values import to_tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientArgument:
+    """An argument placed at the clients. `items` is indexed one client at a time."""
+
+    items: Sequence[Any]
+    member_type: tff.Type
+    slots: tuple[Slot, ...]
+
+
+@dataclasses.dataclass
+class Partial:
+    """What some of the clients add up to."""
+
+    count: int
+    totals: list[Total | None]  # One for each aggregation of the stage.
+    kept: dict[int, Values]  # By client.
+
+
+def run_step(step: Step, values: Values, noise_seed: str | None) -> None:
+    """Runs a step. A key comes straight from the system, or from `noise_seed` if there is one."""
+    if not (isinstance(step.function, Graph) and step.function.is_key):
+        step.run(values)
+        return
+    (slot,) = step.outputs
+    key = os.urandom(4 * KEY_WORDS)
+    if noise_seed is not None:
+        key = hashlib.sha256(f"{noise_seed} slot {slot}".encode()).digest()
+    values[slot] = tf.constant(np.frombuffer(key, "<u4"))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Visit:
+    computation: tff.Computation
+    program: Program
+    stage_number: int
+    size: int  # The number of clients.
+    broadcast: Values
+    arguments: Sequence[ClientArgument]
+    kept: dict[int, Values]  # From earlier stages.
+    noise_seed: str | None = None
+
+    @property
+    def stage(self) -> Stage:
+        return self.program.stages[self.stage_number]
+
+    @functools.cached_property
+    def shared(self) -> Values:
+        """All that is equal on every client."""
+        values = self.program.constants | self.broadcast
+        for step in self.stage.shared:
+            step.run(values)
+        return values
+
+    def load(self, client: int) -> Values:
+        """A client's values before its own steps."""
+        values = self.shared | self.kept.get(client, {})
+        for argument in self.arguments:
+            tensors = to_tensors(argument.items[client], argument.member_type)
+            values.update(zip(argument.slots, tensors, strict=True))
+        return values
+
+    def run_step(self, step: Step, client: int, values: Values) -> None:
+        run_step(step, values, self.noise_seed and f"{self.noise_seed} client {client}")
+
+    def empty(self) -> Partial:
+        return Partial(0, [None] * len(self.stage.aggregations), {})
+
+    def add(self, partial: Partial, client: int, values: Values) -> None:
+        """Adds a finished client, whose values may then be dropped."""
+        partial.count += 1
+        for index, aggregation in enumerate(self.stage.aggregations):
+            leaves = [values[slot] for slot in aggregation.inputs]
+            partial.totals[index] = aggregation.reducer.add(partial.totals[index], leaves, values)
+        if self.stage.kept:
+            partial.kept[client] = {slot: values[slot] for slot in self.stage.kept}
+
+    def merge(self, partials: Sequence[Partial]) -> Partial:
+        """Merges partial results of disjoint sets of clients."""
+        merged = self.empty()
+        unplaced = self.program.constants | self.broadcast
+        for partial in partials:
+            merged.count += partial.count
+            merged.kept |= partial.kept
+            for index, aggregation in enumerate(self.stage.aggregations):
+                first, second = merged.totals[index], partial.totals[index]
+                if first is not None and second is not None:
+                    second = aggregation.reducer.merge(first, second, unplaced)
+                merged.totals[index] = first if second is None else second
+        return merged
+
+
+class Backend(Protocol):
+    """Where clients run."""
+
+    def run(self, visit: Visit, clients: Sequence[int]) -> Partial:
+        """Runs these clients of a visit and adds them up, each exactly once."""
