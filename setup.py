@@ -28,6 +28,7 @@ setup(
     description="Sketched, distributed-DP secure aggregation for TensorFlow Federated",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
+    python_requires="==3.11.*",
     packages=[
         *find_packages(include=["sketch_agg", "sketch_agg.*"]),
         "sketch_agg_tasks",

@@ -1,6 +1,7 @@
 """The settings of a whole training run."""
 
 import dataclasses
+from typing import Any
 
 from sketch_agg.config.aggregation import MAX_PARAMETERS, AggregationConfig
 from sketch_agg.config.data import DataConfig
@@ -54,3 +55,13 @@ class RuntimeConfig(Settings):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(RuntimeConfig, TrainingConfig, AggregationConfig, DataConfig):
     """Every setting of a run. Each is a flag and a key in a config file."""
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that must stay the same when a run resumes."""
+        others = (*RuntimeConfig.names(), "population", "num_parameters")
+        return {name: value for name, value in self.to_dict().items() if name not in others}
+
+    def aggregation(self) -> AggregationConfig:
+        return AggregationConfig(
+            **{name: getattr(self, name) for name in AggregationConfig.names()}
+        )

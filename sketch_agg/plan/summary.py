@@ -8,14 +8,17 @@ from sketch_agg.secagg.parameters import choose_parameters, traffic
 _FLOAT_BYTES = 4
 
 
-def summarize(plan: Plan, participations: int, rounds: int) -> dict[str, Any]:
+def summarize(
+    plan: Plan, participations: int, rounds: int, repeatable_noise: bool = False
+) -> dict[str, Any]:
     """Describes `rounds` rounds, of which one user joins at most `participations`."""
+    epsilons = plan.epsilons(participations, rounds)
     config, schedule = plan.config, plan.schedule
     protocol = choose_parameters(schedule.seats, config.max_dropouts, config.max_colluders)
     keys = traffic(protocol, plan.fields)
     return {
-        "private": plan.noise_multiplier > 0,
-        **plan.epsilons(participations, rounds),
+        "private": plan.noise_multiplier > 0 and not repeatable_noise,
+        **(dict.fromkeys(epsilons) if repeatable_noise else epsilons),
         "delta": schedule.delta,
         "rounding_loss": plan.accountant.rounding_loss(participations),
         "participations": participations,

@@ -29,10 +29,7 @@ class ShuffleSampler:
         """The most rounds that any user joins."""
         return -(-rounds * self.clients_per_round // self.population)
 
-    def cohorts(self, start: int = 0) -> Iterator[np.ndarray]:
-        return itertools.islice(self._deal(), start, None)
-
-    def _deal(self) -> Iterator[np.ndarray]:
+    def cohorts(self) -> Iterator[np.ndarray]:
         size = self.clients_per_round
         waiting = np.empty(0, np.int64)
         for number in itertools.count():
@@ -65,8 +62,8 @@ class PoissonSampler:
         """A count that no user passes, with probability 99.9%."""
         return max(1, int(stats.binom.isf(_RARE / self.population, rounds, self.rate)))
 
-    def cohorts(self, start: int = 0) -> Iterator[np.ndarray]:
-        """Cohorts of at most `seats` users. They are independent, so `start` changes nothing."""
+    def cohorts(self) -> Iterator[np.ndarray]:
+        """Cohorts of at most `seats` users."""
         seats = self.seats
         last_taken = np.uint64((self.clients_per_round << 64) // self.population - 1)
         while True:

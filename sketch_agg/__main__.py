@@ -1,0 +1,5 @@
+import sys
+
+from sketch_agg.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,55 @@
+"""A plan's or a run's summary, in words."""
+
+import decimal
+from collections.abc import Mapping
+from typing import Any
+
+from sketch_agg.plan import wrap
+
+
+def format_epsilon(epsilon: float) -> str:
+    """Four digits, rounded up so that the figure shown is still a bound."""
+    context = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
+    return f"{float(context.create_decimal(repr(epsilon))):g}"
+
+
+def table(rows: Mapping[str, str]) -> str:
+    return "\n".join(f"{label:<10}{text}" for label, text in rows.items())
+
+
+def describe(summary: Mapping[str, Any]) -> dict[str, str]:
+    """Labelled lines for `table`."""
+    risk = (
+        "safe for any update"
+        if summary["wrap_risk"] <= wrap.SAFE
+        else "at worst {wrap_risk:.2g} times the noise's error; num_bits={safe_num_bits} is safe"
+    )
+    sketch = "{sketch_rows} x {sketch_width:,} for {num_parameters:,} parameters"
+    if summary["sketch_width"] == summary["num_parameters"]:
+        sketch = "none; {num_parameters:,} parameters"
+    lines = {
+        "Rounds": "{seats:,} clients each, tolerating {max_dropouts} dropouts and {max_colluders} "
+        "colluders; a user joins at most {participations:,}",
+        "Noise": "{mechanism}, z = {noise_multiplier:.4g}; each client adds "
+        "{client_noise_stddev:.3g} grid steps, and the clip norm is {scale:.4g}",
+        "Sketch": sketch,
+        "Upload": "{upload_bytes:,} bytes a round ({values_sent:,} values of {num_bits} bits): "
+        "{bits_per_parameter:.3g} bits per parameter",
+        "Besides": "keys and shares {key_upload_bytes:,} bytes up and {key_download_bytes:,} down; "
+        "the model {model_download_bytes:,} down",
+        "Wrapping": risk,
+    }
+    return {"Privacy": privacy(summary)} | {k: v.format_map(summary) for k, v in lines.items()}
+
+
+def privacy(summary: Mapping[str, Any]) -> str:
+    if not summary["private"] or summary["epsilon_models"] is None:
+        return "NOT PRIVATE: the noise is off or repeatable"
+    claims = ["none against the server, which is trusted"]
+    if summary["epsilon"] is not None:
+        tight, rdp = format_epsilon(summary["epsilon"]), format_epsilon(summary["epsilon_rdp"])
+        claims = [f"ε = {tight} against the server ({rdp} by RDP)"]
+    if summary["epsilon_models"] != summary["epsilon"]:
+        models = format_epsilon(summary["epsilon_models"])
+        claims.append(f"ε = {models} against those who see only the models")
+    return f"{'; '.join(claims)}, at δ = {summary['delta']:.3g}"

@@ -1,0 +1,47 @@
+"""The `sketch-agg` entry point: picks the command and turns errors into messages."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from sketch_agg.config.settings import suggest
+from sketch_agg.errors import ConfigError, SketchAggError
+
+COMMANDS = {
+    "train": "Train a model with private, sketched federated averaging.",
+    "plan": "Show the privacy, noise, bytes and error of some settings.",
+    "dme": "Estimate a mean privately, or measure the error of doing so.",
+    "audit": "Find an empirical lower bound on ε.",
+    "sweep": "Train over a grid of settings.",
+    "report": "Make tables, figures and a page from runs.",
+    "serve": "Train with real clients, as their server.",
+    "join": "Take part in a server's training, as one client.",
+    "credentials": "Make the certificates that serve and join need beyond loopback.",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if command in ("-h", "--help", "help"):
+            rows = "".join(f"  {name:<12} {text}\n" for name, text in COMMANDS.items())
+            print(f"Usage: sketch-agg COMMAND [FLAGS]\n\n{rows}\nEach command takes --help.")
+            return 0
+        if command not in COMMANDS:
+            raise ConfigError(f"Unknown command {command!r}. {suggest(command, COMMANDS)}")
+        return importlib.import_module(f"sketch_agg.cli.{command}").run(arguments) or 0
+    except SketchAggError as error:
+        return _fail(str(error), 2 if isinstance(error, ConfigError) else 1)
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        return _fail(f"{error.strerror or error}{place}. Mend that and run the same command again.")
+    except MemoryError:
+        return _fail("Out of memory. Lower threads or the size of the job.")
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", INTERRUPTED)
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"sketch-agg: {message}", file=sys.stderr)
+    return status

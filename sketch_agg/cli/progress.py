@@ -1,0 +1,90 @@
+"""Drives a trainer from the terminal: its plan, a progress bar, Ctrl-C and the result."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import tqdm
+
+from sketch_agg.cli import display
+from sketch_agg.cli.main import INTERRUPTED
+from sketch_agg.plan.summary import summarize
+from sketch_agg.training.folder import RunFolder
+from sketch_agg.training.task import Task
+
+if TYPE_CHECKING:
+    from sketch_agg.training.trainer import Trainer
+
+_BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
+
+
+def train_to_end(
+    trainer: "Trainer", task: Task, folder: RunFolder, extra: Callable[[], dict[str, Any]] = dict
+) -> int:
+    """Returns the exit status. `extra` gives more keys for the summary, once training has ended."""
+    config, plan = trainer.config, trainer.plan
+    planned = summarize(
+        plan, plan.schedule.participations, config.total_rounds, config.repeatable_noise
+    )
+    data = task.description or f"{config.population:,} users"
+    resumed = f", resumed after round {trainer.rounds}" if trainer.rounds else ""
+    lines = {"Data": data, **display.describe(planned), "Folder": f"{folder.path}{resumed}"}
+    print(display.table(lines), flush=True)
+    shown: dict[str, str] = {}
+    bar = tqdm.tqdm(
+        desc="Round",
+        initial=trainer.rounds,
+        total=config.total_rounds,
+        bar_format=_BAR,
+        mininterval=0.2 if sys.stderr.isatty() else 10,
+    )
+    with bar, _stop_requests() as stop:
+        while not stop.is_set() and (row := trainer.step()) is not None:
+            if (accuracy := row.get("test_accuracy")) is not None:
+                shown["accuracy"] = f"{accuracy:.1%}"
+            if (epsilon := row["epsilon"]) is not None:
+                shown["ε"] = display.format_epsilon(epsilon)
+            bar.set_postfix(shown, refresh=False)
+            bar.update()
+    if stop.is_set():
+        trainer.save()
+        print(f"Stopped after round {trainer.rounds}. The same command resumes.", file=sys.stderr)
+        return INTERRUPTED
+    return show_result(trainer.finish(**extra()), folder)
+
+
+def show_result(summary: Mapping[str, Any], folder: RunFolder) -> int:
+    rounds = f"{summary['rounds']:,} rounds"
+    if summary["rounds_abandoned"]:
+        rounds += f", {summary['rounds_abandoned']:,} of them abandoned"
+    if summary["stopped_by_budget"]:
+        rounds += "; one more would have exceeded epsilon"
+    lines = {
+        "Accuracy": f"{summary['test_accuracy']:.2%} on held-out data after {rounds}",
+        "Spent": display.privacy(summary),
+        "Saved": f"{folder.model} and {folder.summary}",
+    }
+    print(display.table(lines))
+    return 0
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """The first signal lets the round end, since its privacy is spent. A second stops at once."""
+    stop = threading.Event()
+
+    def request(*_: Any) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+        print("\nFinishing this round. Press Ctrl-C again to lose it.", file=sys.stderr)
+
+    previous = {kind: signal.signal(kind, request) for kind in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)

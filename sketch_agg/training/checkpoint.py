@@ -1,0 +1,59 @@
+"""Checkpoints: .npz files of plain arrays, written atomically. The last two are kept."""
+
+import dataclasses
+import logging
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from sketch_agg import files
+from sketch_agg.errors import DataError
+
+FORMAT_VERSION = 1
+_KEPT = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    rounds: int
+    releases: int  # The ledger's length at the time, which it can never fall below.
+    arrays: dict[str, np.ndarray]  # The server's state, by each leaf's path.
+
+
+def save(folder: Path, checkpoint: Checkpoint) -> None:
+    folder.mkdir(exist_ok=True)
+    path = folder / f"round-{checkpoint.rounds:08d}.npz"
+    counters = {"rounds": checkpoint.rounds, "releases": checkpoint.releases}
+    with files.replacing(path) as draft:
+        np.savez(draft, format_version=FORMAT_VERSION, **counters, **checkpoint.arrays)
+    earlier = [other for other in _newest_first(folder) if other <= path]
+    for stale in (*earlier[_KEPT:], *folder.glob(".draft-*")):
+        stale.unlink()
+
+
+def load_latest(folder: Path) -> Checkpoint | None:
+    """The newest checkpoint that is intact, or None if none was ever written."""
+    paths = _newest_first(folder)
+    for path in paths:
+        try:
+            with np.load(path, allow_pickle=False) as archive:
+                arrays = dict(archive)
+            version = int(arrays.pop("format_version"))
+            checkpoint = Checkpoint(int(arrays.pop("rounds")), int(arrays.pop("releases")), arrays)
+        except (zipfile.BadZipFile, ValueError, KeyError, EOFError, NotImplementedError):
+            logging.getLogger(__name__).warning("%s is damaged; trying an earlier one.", path)
+            continue
+        if version != FORMAT_VERSION:
+            raise DataError(f"{path} has format {version}, from a newer sketch-agg. Upgrade.")
+        return checkpoint
+    if paths:
+        raise DataError(
+            f"Every checkpoint in {folder} is damaged. Restore one, or delete them to train from "
+            "the start; the ledger keeps the privacy already spent."
+        )
+    return None
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("round-*.npz"), reverse=True)

@@ -1,0 +1,105 @@
+"""A client's local SGD, as a TFF computation."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from sketch_agg.config import Config
+from sketch_agg.errors import DataError
+from sketch_agg.training.model import Model
+
+
+class Weights(NamedTuple):
+    trainable: Any
+    frozen: Any  # Sent to clients and never sent back.
+
+    @classmethod
+    def of(cls, model: tf.keras.Model) -> "Weights":
+        return cls(model.trainable_weights, model.non_trainable_weights)
+
+
+class ClientData(NamedTuple):
+    inputs: Any
+    targets: Any
+    seed: Any  # An int64 pair, for the order of the examples and for dropout. It may be public.
+
+
+def sgd_step(model: Model, config: Config) -> Any:
+    """One step on one batch, in place. For a TPU it is an XLA program."""
+    rate = config.client_learning_rate
+
+    @tf.function(jit_compile=config.tpu is not None)
+    def step(inputs: tf.Tensor, targets: tf.Tensor) -> None:
+        weights = model.keras.trainable_weights
+        with tf.GradientTape() as tape:
+            loss = model.batch_loss(inputs, targets)
+        for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+            if isinstance(gradient, tf.IndexedSlices):
+                weight.scatter_sub(tf.IndexedSlices(rate * gradient.values, gradient.indices))
+            elif gradient is not None:
+                alpha = tf.constant(rate, weight.dtype)
+                tf.raw_ops.ResourceApplyGradientDescent(
+                    var=weight.handle, alpha=alpha, delta=gradient
+                )
+
+    return step
+
+
+def build_local_training(model: Model, config: Config) -> tff.Computation:
+    """(weights, data) -> the change in the trainable weights. With no examples it is zero."""
+    step, batch_size = sgd_step(model, config), config.client_batch_size
+    variables = Weights.of(model.keras)
+    weight_specs = tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), variables)
+    data_specs = ClientData(*model.specs, tf.TensorSpec([2], tf.int64))
+
+    @tf.function(input_signature=[weight_specs.trainable, data_specs], autograph=False)
+    def train(start: list[tf.Tensor], data: ClientData) -> list[tf.Tensor]:
+        count = tf.shape(data.inputs)[0]
+        draws = tf.random.stateless_uniform([config.client_epochs, count], data.seed, alg="philox")
+        orders = tf.argsort(draws)
+        batches = -(-count // batch_size)
+
+        def run_batch(done: tf.Tensor) -> tuple[tf.Tensor]:
+            first = done % batches * batch_size
+            rows = orders[done // batches, first : first + batch_size]
+            step(tf.gather(data.inputs, rows), tf.gather(data.targets, rows))
+            return (done + 1,)
+
+        steps = config.client_epochs * batches
+        tf.while_loop(lambda done: done < steps, run_batch, (0,), parallel_iterations=1)
+        return [end - begin for end, begin in zip(variables.trainable, start, strict=True)]
+
+    traced = train.get_concrete_function()
+
+    @tff.tensorflow.computation(weight_specs, data_specs)
+    def local_training(weights: Weights, data: ClientData) -> list[tf.Tensor]:
+        # Traced once on the server's model, the loop runs on variables that each client creates.
+        pairs = zip(tf.nest.flatten(variables), tf.nest.flatten(weights), strict=True)
+        starts = {id(variable.handle): value for variable, value in pairs}
+        starts |= _generator_states(traced.variables, starts, data.seed)
+        traced.set_external_captures([_own(tensor, starts) for tensor in traced.captured_inputs])
+        return traced(weights.trainable, data)
+
+    return local_training
+
+
+def _generator_states(
+    variables: Sequence[tf.Variable], weights: dict[int, tf.Tensor], seed: tf.Tensor
+) -> dict[int, tf.Tensor]:
+    """A Philox state is a two-word counter and a key. Each layer counts from its own start."""
+    others = [v for v in variables if id(v.handle) not in weights]
+    generators = [v for v in others if v.dtype == tf.int64 and v.shape == [3]]
+    return {id(v.handle): tf.stack([0, i + 1, seed[1]]) for i, v in enumerate(generators)}
+
+
+def _own(captured: tf.Tensor, starts: dict[int, tf.Tensor]) -> tf.Tensor:
+    if captured.dtype != tf.resource:
+        return tf.constant(captured.numpy())
+    if id(captured) not in starts:
+        raise DataError(
+            "The model uses a lookup table or a variable that is not one of its weights. Do that "
+            "part, such as TextVectorization, when the task loads its data."
+        )
+    return tf.Variable(starts[id(captured)]).handle

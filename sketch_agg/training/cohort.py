@@ -1,0 +1,42 @@
+"""A round's clients, loaded one at a time."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sketch_agg.errors import DataError
+from sketch_agg.training.client import ClientData
+from sketch_agg.training.task import Examples
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cohort(Sequence[ClientData]):
+    """Seats beyond `users` hold no examples, so they send noise only."""
+
+    clients: Mapping[str, Examples]
+    users: Sequence[str]
+    seats: int
+    no_examples: Examples
+    seed: str  # Differs for each cohort of a run.
+
+    def __len__(self) -> int:
+        return self.seats
+
+    def __getitem__(self, seat: Any) -> Any:
+        if range(self.seats)[seat] >= len(self.users):
+            return ClientData(*self.no_examples, np.zeros(2, np.int64))
+        user = self.users[seat]
+        inputs, targets = examples = tuple(map(np.asarray, self.clients[user]))
+        shapes = [(len(inputs), *blank.shape[1:]) for blank in self.no_examples]
+        if not len(inputs) and not len(targets):
+            inputs, targets = self.no_examples
+        elif [part.shape for part in examples] != shapes:
+            raise DataError(
+                f"Client {user!r} has inputs of shape {inputs.shape} and targets of shape "
+                f"{targets.shape}. Make them {shapes[0]} and {shapes[1]}, like the test examples."
+            )
+        digest = hashlib.sha256(f"{self.seed} {user}".encode()).digest()
+        return ClientData(inputs, targets, np.frombuffer(digest[:16], "<i8"))

@@ -1,0 +1,72 @@
+"""Accuracy and loss on held-out data."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from sketch_agg.errors import DataError, RoundError
+from sketch_agg.runtime.threads import Threads
+from sketch_agg.training.model import Model
+from sketch_agg.training.task import Examples
+
+_BATCH_SIZE = 64
+
+
+def top_one(targets: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The default score. Targets are class numbers, or one-hot rows like the outputs."""
+    if outputs.shape[-1] == 1:
+        raise DataError(
+            "The model has one output, so its largest cannot be compared with a class. Give it "
+            "one output for each class, or give the task a `score` function."
+        )
+    if targets.shape.rank == outputs.shape.rank and targets.shape[-1] == outputs.shape[-1]:
+        targets = tf.argmax(targets, -1)
+    guesses = tf.reshape(tf.argmax(outputs, -1), [-1])
+    correct = guesses == tf.reshape(tf.cast(targets, tf.int64), [-1])
+    return tf.math.count_nonzero(correct), tf.size(correct)
+
+
+class Evaluator:
+    """Evaluates the Keras model's current weights, with a batch on each thread."""
+
+    def __init__(self, model: Model, threads: Threads) -> None:
+        self._task = task = model.task
+        self._threads = threads
+
+        @tf.function(input_signature=model.specs)
+        def totals(inputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+            outputs = model.keras(inputs, training=False)
+            rows = tf.cast(tf.shape(inputs)[0], tf.float64)
+            loss = rows * tf.cast(tf.reduce_mean(task.loss(targets, outputs)), tf.float64)
+            scores = (task.score or top_one)(targets, outputs)
+            return tf.stack([*(tf.cast(score, tf.float64) for score in scores), loss, rows])
+
+        self._totals = totals.get_concrete_function()
+        self._specs = model.specs
+        if next(self._batches(), None) is None:
+            raise DataError(
+                "The task has no held-out examples to evaluate on. Give it some, as a list or "
+                "another collection that can be iterated more than once."
+            )
+
+    def __call__(self) -> dict[str, float]:
+        sums = np.zeros((self._threads.count, 4))
+
+        def add(thread: int, batch: Examples) -> None:
+            pairs = zip(batch, self._specs, strict=True)
+            sums[thread] += self._totals(*(tf.constant(part, s.dtype) for part, s in pairs)).numpy()
+
+        self._threads.for_each(self._batches(), add)
+        correct, counted, loss, rows = map(float, sums.sum(axis=0))
+        if not np.isfinite(loss):
+            raise RoundError(
+                "The model has diverged: its test loss is not finite. Start again with a lower "
+                "server_learning_rate, client_learning_rate or l2_clip."
+            )
+        return {"test_accuracy": correct / max(counted, 1), "test_loss": loss / rows}
+
+    def _batches(self) -> Iterator[Examples]:
+        for inputs, targets in self._task.test:
+            for first in range(0, len(inputs), _BATCH_SIZE):
+                yield inputs[first : first + _BATCH_SIZE], targets[first : first + _BATCH_SIZE]

@@ -1,0 +1,87 @@
+"""One round of DP-FedAvg, as a TFF computation."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from sketch_agg.aggregators.sketched_dp import SketchedDPFactory
+from sketch_agg.config import Config
+from sketch_agg.plan import make_plan
+from sketch_agg.runtime.context import ExecutionContext, program_of
+from sketch_agg.runtime.secure import check_only_modular_sums
+from sketch_agg.training.client import Weights, build_local_training
+from sketch_agg.training.model import Model
+from sketch_agg.training.task import Task
+
+# One bad round does little harm to training, so wrap-around is judged over about this many.
+_WRAP_WINDOW = 10
+
+
+class ServerState(NamedTuple):
+    weights: Weights
+    momentum: Any
+    aggregator: Any
+
+
+class FedAvg:
+    """Attributes:
+    config: The settings, with the model's real `num_parameters`.
+    next: (ServerState at the server, ClientData at the clients) -> (ServerState, measurements).
+    """
+
+    def __init__(self, config: Config, task: Task) -> None:
+        self.model = Model(task, config.seed)
+        self.config = config = config.replace(num_parameters=self.model.num_parameters)
+        self.plan = make_plan(config.aggregation(), self.model.num_parameters)
+        # The ledger enforces the budget here, so the factory gets only the z that it led to.
+        settings = config.aggregation().replace(
+            noise_multiplier=self.plan.noise_multiplier, epsilon=None
+        )
+        local_training = build_local_training(self.model, config)
+        weights_type, data_type = local_training.type_signature.parameter
+        update_type = local_training.type_signature.result
+        factory = SketchedDPFactory(**settings.to_dict(), wrap_window=_WRAP_WINDOW)
+        self._aggregation = aggregation = factory.create(update_type)
+        state_type = ServerState(weights_type, update_type, aggregation.state_type.member)
+
+        @tff.tensorflow.computation
+        def server_step(state: ServerState, mean: Any, aggregator: Any) -> ServerState:
+            momentum = tf.nest.map_structure(
+                lambda old, new: config.server_momentum * old + new, state.momentum, mean
+            )
+            trainable = tf.nest.map_structure(
+                lambda weight, step: weight + config.server_learning_rate * step,
+                state.weights.trainable,
+                momentum,
+            )
+            return ServerState(Weights(trainable, state.weights.frozen), momentum, aggregator)
+
+        @tff.federated_computation(
+            tff.FederatedType(state_type, tff.SERVER), tff.FederatedType(data_type, tff.CLIENTS)
+        )
+        def next_round(state: tff.Value, data: tff.Value) -> tuple[tff.Value, tff.Value]:
+            weights = tff.federated_broadcast(state.weights)
+            updates = tff.federated_map(local_training, (weights, data))
+            output = aggregation.next(state.aggregator, updates)
+            state = tff.federated_map(server_step, (state, output.result, output.state))
+            return state, output.measurements
+
+        self.next = next_round
+        check_only_modular_sums(program_of(next_round))
+
+    def initial_state(self) -> ServerState:
+        weights = tf.nest.map_structure(lambda v: v.numpy(), Weights.of(self.model.keras))
+        return ServerState(
+            weights,
+            [np.zeros_like(weight) for weight in weights.trainable],
+            ExecutionContext().invoke(self._aggregation.initialize, None),
+        )
+
+    def assign(self, state: ServerState) -> None:
+        """Puts the state's weights into the Keras model."""
+        pairs = zip(self.model.keras.trainable_weights, state.weights.trainable, strict=True)
+        frozen = zip(self.model.keras.non_trainable_weights, state.weights.frozen, strict=True)
+        for variable, value in (*pairs, *frozen):
+            variable.assign(value)

@@ -1,0 +1,112 @@
+"""A run's folder: its files, its lock, and the check that a resumed run is the same run."""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sketch_agg import files
+from sketch_agg.config import Config
+from sketch_agg.errors import ConfigError, DataError
+from sketch_agg.privacy.journal import Journal
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, config: Config) -> "RunFolder":
+        if config.output_dir:
+            return cls(Path(config.output_dir).expanduser())
+        # Of the settings that differ from the defaults, so that a new setting renames no folder.
+        defaults = Config().identity()
+        chosen = {key: value for key, value in config.identity().items() if value != defaults[key]}
+        digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
+        return cls(Path("runs", f"{config.task.rpartition(':')[2]}-{digest[:8]}"))
+
+    ledger = property(lambda self: self.path / "ledger.jsonl")
+    config = property(lambda self: self.path / "config.yaml")
+    metrics = property(lambda self: self.path / "metrics.csv")
+    summary = property(lambda self: self.path / "summary.json")
+    model = property(lambda self: self.path / "model.keras")
+    checkpoints = property(lambda self: self.path / "checkpoints")
+    tensorboard = property(lambda self: self.path / "tensorboard")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel drops the lock when the process ends, however it ends."""
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(
+                    f"Another process is using {self.path}. Wait for it, or set another output_dir."
+                ) from None
+            try:
+                yield
+            finally:
+                if is_new and not any(self.path.iterdir()):
+                    self.path.rmdir()
+
+    def check_same_run(self, config: Config) -> None:
+        """Raises unless the folder is unused or holds a run with these settings."""
+        if not self.ledger.exists():
+            ours = (self.config, self.metrics, self.summary, self.model, self.checkpoints)
+            if taken := [path.name for path in ours if path.exists()]:
+                raise DataError(
+                    f"{self.path} holds {taken[0]} but no {self.ledger.name}, so it cannot be "
+                    "resumed. Restore the ledger, or set another output_dir."
+                )
+            return
+        stored = Config.from_dict(Journal(self.ledger).header["settings"]).identity()
+        changes = [
+            f"{name}={stored[name]}, not {value}"
+            for name, value in config.identity().items()
+            if value != stored[name]
+        ]
+        if changes:
+            raise ConfigError(
+                f"{self.path} holds a run with {'; '.join(changes)}. Use its settings to resume "
+                "it, or set another output_dir."
+            )
+
+    def open_ledger(self, config: Config, facts: Mapping[str, Any]) -> Journal:
+        """`facts` are what the accounting rests on besides the settings. They must not change."""
+        if not self.ledger.exists():
+            Journal.create(self.ledger, {"settings": config.identity(), **facts})
+        journal = Journal(self.ledger)
+        if changed := [name for name, fact in facts.items() if journal.header[name] != fact]:
+            raise DataError(
+                f"The run in {self.path} began with other {changed[0]}. Restore the data and the "
+                "model to resume it, or set another output_dir."
+            )
+        settings = {k: v for k, v in config.to_dict().items() if k != "output_dir"}
+        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        files.write_text(self.config, f"# sketch-agg run, format {FORMAT_VERSION}\n{text}")
+        return journal
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """None unless the run has ended."""
+        try:
+            return json.loads(self.summary.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def write_summary(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        versioned = {"format_version": FORMAT_VERSION, **summary}
+        files.write_text(self.summary, json.dumps(versioned, indent=2, allow_nan=False) + "\n")
+        return versioned

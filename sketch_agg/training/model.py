@@ -1,0 +1,74 @@
+"""A task's Keras model, checked and ready to trace."""
+
+import itertools
+
+import numpy as np
+import tensorflow as tf
+
+from sketch_agg.errors import DataError
+from sketch_agg.training.task import Examples, Task
+
+_TRIAL_EXAMPLES = 4
+
+
+class Model:
+    """Attributes:
+    keras: The server's copy, which is evaluated and saved.
+    no_examples: Arrays with the data's types and shapes, and no rows.
+    specs: Of inputs and targets, with any number of rows.
+    """
+
+    def __init__(self, task: Task, seed: int) -> None:
+        self.task = task
+        trial = _first_examples(task)
+        self.no_examples: Examples = (trial[0][:0], trial[1][:0])
+        self.specs = tuple(
+            tf.TensorSpec((None, *part.shape[1:]), tf.convert_to_tensor(part).dtype)
+            for part in trial
+        )
+        tf.keras.utils.set_random_seed(seed)
+        # Dropout then draws from a variable, which each client seeds, not from the process's state.
+        tf.keras.backend.experimental.enable_tf_random_generator()
+        try:
+            self.keras = task.model_fn()
+            self._try(*map(tf.constant, trial))
+        finally:
+            tf.keras.backend.experimental.disable_tf_random_generator()
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(weight.shape.num_elements() for weight in self.keras.trainable_weights)
+
+    def batch_loss(self, inputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        if self.task.batch_loss:
+            return self.task.batch_loss(self.keras, inputs, targets)
+        loss = tf.reduce_mean(self.task.loss(targets, self.keras(inputs, training=True)))
+        return tf.add_n([loss, *self.keras.losses])
+
+    def _try(self, inputs: tf.Tensor, targets: tf.Tensor) -> None:
+        """Refuses a model that does not fit the data, or that learns outside its gradients."""
+        try:
+            self.keras(inputs, training=False)
+            before = [weight.numpy() for weight in self.keras.non_trainable_weights]
+            self.batch_loss(inputs, targets)
+        except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
+            raise DataError(
+                f"The task's model and loss do not fit its inputs {self.specs[0].shape} and "
+                f"targets {self.specs[1].shape}. Change one of them. {str(error)[:600]}"
+            ) from None
+        for weight, value in zip(self.keras.non_trainable_weights, before, strict=True):
+            if not np.array_equal(weight.numpy(), value):
+                raise DataError(
+                    f"The model's {weight.name} changes with the data but is not trained, so it "
+                    "cannot be aggregated privately. Replace BatchNormalization with "
+                    "GroupNormalization or LayerNormalization, or freeze the layer."
+                )
+        if not self.keras.trainable_weights:
+            raise DataError("The model has no trainable weights. Unfreeze a layer.")
+
+
+def _first_examples(task: Task) -> Examples:
+    for inputs, targets in itertools.chain(task.test, task.clients.values()):
+        if len(inputs):
+            return np.asarray(inputs[:_TRIAL_EXAMPLES]), np.asarray(targets[:_TRIAL_EXAMPLES])
+    raise DataError("The task has no examples. Check its data.")

@@ -1,0 +1,181 @@
+"""A training run: rounds that are charged, run, logged and checkpointed, in that order."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from sketch_agg import files
+from sketch_agg.config import Config
+from sketch_agg.errors import ConfigError, DataError, RoundAbandoned
+from sketch_agg.plan import Plan
+from sketch_agg.plan.summary import summarize
+from sketch_agg.privacy.journal import Journal
+from sketch_agg.privacy.ledger import Ledger
+from sketch_agg.runtime.context import ExecutionContext, set_execution_context
+from sketch_agg.runtime.threads import Threads
+from sketch_agg.runtime.visit import Backend
+from sketch_agg.training import checkpoint
+from sketch_agg.training.backends import simulation_backend
+from sketch_agg.training.cohort import Cohort
+from sketch_agg.training.evaluation import Evaluator
+from sketch_agg.training.fedavg import FedAvg, ServerState
+from sketch_agg.training.folder import RunFolder
+from sketch_agg.training.metrics import MetricsFile, Row
+from sketch_agg.training.task import Task
+
+
+class Trainer:
+    """Starts or resumes the run in a folder that the caller has locked and checked.
+
+    Call `step` until it returns None, then `finish`. With no `backend`, clients are simulated.
+    """
+
+    def __init__(
+        self, config: Config, task: Task, folder: RunFolder, backend: Backend | None = None
+    ) -> None:
+        set_execution_context(config.threads)
+        self._task, self._folder = task, folder
+        self._users = list(task.clients)
+        if not self._users:
+            raise DataError("The task has no clients. Check its data.")
+        self._fedavg = FedAvg(config.replace(population=len(self._users)), task)
+        self.config = config = self._fedavg.config
+        self.plan = plan = self._fedavg.plan
+        if config.epsilon is not None and plan.budget_epsilon(1, 1) > config.epsilon:
+            raise ConfigError(
+                f"One round at noise_multiplier={plan.noise_multiplier:g} spends more than "
+                f"epsilon={config.epsilon:g}. Leave noise_multiplier unset to calibrate it."
+            )
+        threads = Threads(config.threads)
+        self._evaluate = Evaluator(self._fedavg.model, threads)
+        spent = len(Journal(folder.ledger).entries) if folder.ledger.exists() else 0
+        self._backend = backend or simulation_backend(config, plan, threads, spent)
+        journal = folder.open_ledger(config, _facts(plan, self._users))
+        self._ledger = Ledger(journal, plan.schedule.sampler)
+        self.rounds, self._state = self._restore()
+        self._metrics = MetricsFile(folder.metrics, self.rounds)
+        self._board = tf.summary.create_file_writer(str(folder.tensorboard))
+
+    def step(self) -> Row | None:
+        """Runs one round and returns its metrics; None if all are done or the budget is spent."""
+        config, ledger = self.config, self._ledger
+        if self.rounds >= config.total_rounds:
+            return None
+        members, participations = ledger.draw()
+        epsilon = self.plan.budget_epsilon(participations, ledger.releases + 1)
+        if config.epsilon is not None and epsilon > config.epsilon:
+            return None
+        spent = epsilon if math.isfinite(epsilon) and not config.repeatable_noise else None
+        ledger.charge(members, self.rounds + 1, spent)
+        measurements = self._run_round(members)
+        self.rounds += 1
+        row = {"round": self.rounds, "epsilon": spent, "upload_bytes": self.plan.upload_bytes}
+        row |= measurements
+        if self.rounds % config.rounds_per_eval == 0 or self.rounds == config.total_rounds:
+            row |= self.evaluate()
+        self._log(row)
+        if self.rounds % config.rounds_per_checkpoint == 0:
+            self.save()
+        return row
+
+    def evaluate(self) -> dict[str, float]:
+        self._fedavg.assign(self._state)
+        return self._evaluate()
+
+    def save(self) -> None:
+        saved = checkpoint.Checkpoint(self.rounds, self._ledger.releases, _by_path(self._state))
+        checkpoint.save(self._folder.checkpoints, saved)
+        self._board.flush()
+
+    def finish(self, **extra: Any) -> dict[str, Any]:
+        """Writes the model and then the summary, whose presence marks the run as ended."""
+        config, ledger, rows = self.config, self._ledger, self._metrics.rows
+        self.save()
+        self._fedavg.assign(self._state)
+        with files.replacing(self._folder.model) as draft:
+            self._fedavg.model.keras.save(draft)
+        evaluated = rows and rows[-1].get("test_accuracy") is not None
+        scores = rows[-1] if evaluated else self.evaluate()
+        summary = self._folder.write_summary(
+            summarize(self.plan, ledger.participations, ledger.releases, config.repeatable_noise)
+            | {
+                "task": config.task,
+                "rounds": self.rounds,
+                "rounds_charged": ledger.releases,
+                "rounds_abandoned": sum(row.get("survivors") is None for row in rows),
+                "stopped_by_budget": self.rounds < config.total_rounds,
+                "secagg": config.secagg,
+                "test_accuracy": scores["test_accuracy"],
+                "test_loss": scores["test_loss"],
+                "data": dict(self._task.notes),
+                **extra,
+            }
+        )
+        ledger.forget_members()
+        self._board.close()
+        return summary
+
+    def _run_round(self, members: np.ndarray) -> dict[str, float]:
+        seed = f"seed {self.config.seed} cohort {self._ledger.releases}"
+        cohort = Cohort(
+            clients=self._task.clients,
+            users=[self._users[member] for member in members],
+            seats=self.plan.schedule.seats,
+            no_examples=self._fedavg.model.no_examples,
+            seed=seed,
+        )
+        noise_seed = seed if self.config.repeatable_noise else None
+        context = ExecutionContext(self._backend, noise_seed=noise_seed)
+        try:
+            self._state, measurements = context.invoke(self._fedavg.next, (self._state, cohort))
+        except RoundAbandoned:
+            return {}
+        return {name: value.item() for name, value in measurements.items()}
+
+    def _log(self, row: Row) -> None:
+        self._metrics.append(row)
+        with self._board.as_default(step=self.rounds):
+            for name, value in row.items():
+                if name != "round" and value is not None:
+                    tf.summary.scalar(name, value)
+
+    def _restore(self) -> tuple[int, ServerState]:
+        state = self._fedavg.initial_state()
+        saved = checkpoint.load_latest(self._folder.checkpoints)
+        if saved is None:
+            return 0, state
+        if saved.releases > self._ledger.releases:
+            raise DataError(
+                f"{self._folder.ledger} is older than the checkpoint, so it would under-count the "
+                "privacy spent. Restore the newer ledger, or set another output_dir."
+            )
+        shapes = {path: np.shape(leaf) for path, leaf in _by_path(state).items()}
+        if shapes != {path: array.shape for path, array in saved.arrays.items()}:
+            raise DataError(
+                f"The checkpoint in {self._folder.path} is of another model. Restore the model to "
+                "resume it, or set another output_dir."
+            )
+        return saved.rounds, tf.nest.pack_sequence_as(state, [saved.arrays[p] for p in shapes])
+
+
+def _by_path(state: ServerState) -> dict[str, np.ndarray]:
+    paths = tf.__internal__.nest.yield_flat_paths(state)
+    leaves = zip(paths, tf.nest.flatten(state), strict=True)
+    return {".".join(map(str, path)): leaf for path, leaf in leaves}
+
+
+def _facts(plan: Plan, users: list[str]) -> dict[str, Any]:
+    """Floats are cut to six digits, so that a run can resume on another machine."""
+    channels = [
+        {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in fields.items()}
+        for fields in map(dataclasses.asdict, plan.channels)
+    ]
+    return {
+        "users": hashlib.sha256(json.dumps(list(map(str, users))).encode()).hexdigest(),
+        "channels": channels,
+    }
