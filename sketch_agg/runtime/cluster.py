@@ -1,0 +1,49 @@
+"""Joins a Ray cluster that the user has started. Imports no TensorFlow."""
+
+import logging
+import os
+import socket
+import urllib.parse
+from types import ModuleType
+
+from sketch_agg.errors import ConfigError
+from sketch_agg.install import require
+
+_CONNECT_SECONDS = 5
+_CURE = "Run `ray start --head`, and set ray_address to the HOST:PORT that it prints, or to auto."
+
+
+def connect(address: str) -> ModuleType:
+    """Returns the `ray` module, connected. A process that is in a cluster already stays there.
+
+    `address` is the head's HOST:PORT, or "auto" for a cluster started on this machine. No cluster
+    is ever started here, since one accepts code from anybody who can reach its ports.
+    """
+    require("ray", "'ray>=2.40'")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray then leaves the GPUs of a process that reserves none alone, and does not warn of that.
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+    import ray
+
+    if ray.is_initialized():
+        return ray
+    try:
+        if address.strip().lower() == "auto":
+            address = ray._private.services.canonicalize_bootstrap_address_or_die("auto")
+        # Ray itself would retry an address that does not answer for many minutes.
+        socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
+        ray.init(address.strip(), logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, RuntimeError) as error:
+        reason = str(error).partition(". ")[0].rstrip(".")
+        raise ConfigError(f"Cannot join a Ray cluster at {address}: {reason}. {_CURE}") from None
+    return ray
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urllib.parse.urlsplit(f"//{address.strip()}")
+        if parts.hostname and parts.port and not parts.path:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise ConfigError(f"ray_address cannot be {address!r}. {_CURE}")

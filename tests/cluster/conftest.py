@@ -1,0 +1,1 @@
+from ray_cluster import ray_cluster  # noqa: F401
