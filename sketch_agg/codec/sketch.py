@@ -31,13 +31,18 @@ def sketch(vector: tf.Tensor, hashes: Hashes, shape: SketchShape) -> tf.Tensor:
     """S·x, with the rows end to end."""
     if shape.is_identity:
         return vector
-    padded = tf.pad(vector, [[0, shape.blocks * shape.width - shape.dimension]])
-    blocks = tf.reshape(padded, [shape.blocks, shape.width])
+    width = shape.width
+    padded = tf.pad(vector, [[width, (shape.blocks + 1) * width - shape.dimension]])
+
+    def shifted(index: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        """`_shift` of one block, as a choice between two windows, which XLA vectorises."""
+        start = index * width + offset
+        head, tail = (tf.slice(padded, [begin], [width]) for begin in (start + width, start))
+        return tf.where(tf.range(width) < width - offset, head, tail)
 
     def add_block(index: tf.Tensor, sums: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        block = blocks[index]
         return index + 1, [
-            total + flip(_shift(block, hashes.shifts[index, row]), hashes.signs[index, row])
+            total + flip(shifted(index, hashes.shifts[index, row]), hashes.signs[index, row])
             for row, total in enumerate(sums)
         ]
 

@@ -33,7 +33,6 @@ class Graph:
 
     def __init__(self, block: Any, parameter_type: tff.Type | None) -> None:
         inputs, outputs = _tensor_names(block.parameter), _tensor_names(block.result)
-        self.is_key = not inputs and [_op_name(name) for name in outputs] == [KEY_OP]
         graph_def = tf.compat.v1.GraphDef()
         block.graph_def.Unpack(graph_def)
         _rename_functions(graph_def, hashlib.sha256(block.graph_def.value).hexdigest()[:12])
@@ -41,7 +40,8 @@ class Graph:
         # A session runs only what its outputs need; a function would run every stateful op.
         wanted = [_op_name(name) for name in (*inputs, *outputs)]
         graph_def = _needed(graph_def, wanted)
-        nodes = {node.name for node in graph_def.node}
+        nodes = {node.name: node for node in graph_def.node}
+        self.is_key = not inputs and [_source(nodes, name) for name in outputs] == [KEY_OP]
 
         def body(*arguments: tf.Tensor) -> list[tf.Tensor]:
             feeds = dict(zip(inputs, arguments, strict=True))
@@ -79,6 +79,12 @@ def all_nodes(graph_def: Any) -> Iterator[Any]:
 
 def _op_name(tensor_name: str) -> str:
     return tensor_name.lstrip("^").partition(":")[0]
+
+
+def _source(nodes: dict[str, Any], tensor_name: str) -> str:
+    """The op that gives a result, behind the Identity that TFF puts on each."""
+    node = nodes[_op_name(tensor_name)]
+    return node.input[0] if node.op == "Identity" else node.name
 
 
 def _tensor_names(binding: Any) -> list[str]:
