@@ -22,6 +22,20 @@ TFF_REQUIREMENTS = [
     "tensorflow-model-optimization==0.7.5",
 ]
 
+# TensorFlow 2.14's own and-cuda extra, less tensorrt, which has no build for Python 3.11.
+CUDA_LIBRARIES = [
+    "nvidia-cublas-cu11==11.11.3.6",
+    "nvidia-cuda-cupti-cu11==11.8.87",
+    "nvidia-cuda-nvcc-cu11==11.8.89",
+    "nvidia-cuda-runtime-cu11==11.8.89",
+    "nvidia-cudnn-cu11==8.7.0.84",
+    "nvidia-cufft-cu11==10.9.0.58",
+    "nvidia-curand-cu11==10.3.0.86",
+    "nvidia-cusolver-cu11==11.4.1.48",
+    "nvidia-cusparse-cu11==11.7.5.86",
+    "nvidia-nccl-cu11==2.16.5",
+]
+
 setup(
     name="sketch-agg",
     version="0.1.0",
@@ -53,6 +67,7 @@ setup(
         *TFF_REQUIREMENTS,
     ],
     extras_require={
+        "gpu": CUDA_LIBRARIES,
         "ray": ["ray>=2.40"],
         "dev": ["hypothesis", "mypy", "psutil", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
     },

@@ -32,7 +32,7 @@ def train_to_end(
     data = task.description or f"{config.population:,} users"
     resumed = f", resumed after round {trainer.rounds}" if trainer.rounds else ""
     lines = {"Data": data, **display.describe(planned), "Folder": f"{folder.path}{resumed}"}
-    print(display.table(lines), flush=True)
+    print(display.table(lines | {"Devices": trainer.placement.description}), flush=True)
     shown: dict[str, str] = {}
     bar = tqdm.tqdm(
         desc="Round",

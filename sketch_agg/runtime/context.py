@@ -11,6 +11,7 @@ import tensorflow_federated as tff
 from sketch_agg.aggregators.checks import failed_check
 from sketch_agg.aggregators.structure import members
 from sketch_agg.errors import RoundError
+from sketch_agg.runtime.devices import find_devices
 from sketch_agg.runtime.program import Program, Values, slots
 from sketch_agg.runtime.threads import Threads
 from sketch_agg.runtime.tracer import is_per_client, trace
@@ -102,9 +103,21 @@ class ExecutionContext(tff.framework.SyncContext):
         return tff.types.type_to_py_container(result, signature.result)
 
 
-def set_execution_context(threads: int | None = None, default_num_clients: int = 0) -> None:
-    """Makes this runtime TFF's default. `threads` clients run at once: by default, one a core."""
-    tff.framework.set_default_context(ExecutionContext(Threads(threads), default_num_clients))
+def set_execution_context(
+    threads: int | None = None,
+    default_num_clients: int = 0,
+    *,
+    device: str = "auto",
+    tpu: str | None = None,
+    backend: Backend | None = None,
+) -> None:
+    """Makes this runtime TFF's default. Call it before TensorFlow runs its first op.
+
+    `threads` clients run at once, by default one a core, on every GPU unless `device` or `tpu`
+    says otherwise. A `backend`, such as a `RayBackend`, takes the place of those three.
+    """
+    backend = backend or Threads(threads, find_devices(device, tpu))
+    tff.framework.set_default_context(ExecutionContext(backend, default_num_clients))
 
 
 def _bind(

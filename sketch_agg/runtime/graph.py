@@ -43,14 +43,16 @@ class Graph:
         nodes = {node.name: node for node in graph_def.node}
         self.is_key = not inputs and [_source(nodes, name) for name in outputs] == [KEY_OP]
 
-        def body(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        def body(graph_def: Any, *arguments: tf.Tensor) -> list[tf.Tensor]:
             feeds = dict(zip(inputs, arguments, strict=True))
             if _op_name(block.session_token_tensor_name) in nodes:
                 feeds[block.session_token_tensor_name] = tf.constant(_SESSION_TOKEN)
             return tf.graph_util.import_graph_def(graph_def, feeds, outputs, name="tff") or []
 
         leaf_types = tff.structure.flatten(parameter_type) if inputs else []
-        self._function = tf.compat.v1.wrap_function(body, [tensor_spec(t) for t in leaf_types])
+        specs = [tensor_spec(leaf_type) for leaf_type in leaf_types]
+        self._wrap = lambda nodes: tf.compat.v1.wrap_function(lambda *a: body(nodes, *a), specs)
+        self._function = self._wrap(graph_def)
         operations = self._function.graph.get_operations()
         self.is_pure = not any(op.op_def.is_stateful for op in operations)
         self.has_float64 = any(
@@ -62,6 +64,11 @@ class Graph:
 
     def __call__(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return self._function(*arguments)
+
+    def edited(self, graph_def: Any) -> Any:
+        """The function of a changed copy of `self.graph_def`. It takes its tensors one by one."""
+        _rename_functions(graph_def, uuid.uuid4().hex[:12])
+        return self._wrap(graph_def)
 
 
 def tensor_spec(leaf_type: tff.Type) -> tf.TensorSpec:

@@ -13,6 +13,8 @@ def configure_process() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+    # For a task that runs an op before the devices are set up.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
     keep_freed_memory()
 

@@ -7,18 +7,37 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+import tensorflow as tf
+
+from sketch_agg.runtime.devices import Device, find_devices
+from sketch_agg.runtime.offload import offload
 from sketch_agg.runtime.program import Values
 from sketch_agg.runtime.visit import Partial, Visit
 
 Item = TypeVar("Item")
 
+# Enough to keep an accelerator fed. Each more would hold another model in its memory.
+_THREADS_PER_ACCELERATOR = 4
+# TensorFlow keeps these in the host's memory, whatever the device.
+_HOST_TYPES = (tf.int32, tf.string, tf.variant)
+
 
 class Threads:
-    """A backend with one client on each thread at a time, so memory does not grow with n."""
+    """A backend with one client on each thread at a time, so memory does not grow with n.
 
-    def __init__(self, count: int | None = None) -> None:
-        self.count = count or len(os.sched_getaffinity(0))
+    The threads are dealt to `devices` in turn: by default every GPU, or else the CPU.
+    """
+
+    def __init__(self, count: int | None = None, devices: Sequence[Device] | None = None) -> None:
+        devices = devices or find_devices()
+        self.count = count or default_count(devices, len(os.sched_getaffinity(0)))
+        self.devices = tuple(devices[: self.count])
         self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "sketch-agg")
+
+    @property
+    def description(self) -> str:
+        labels = ", ".join(device.label for device in self.devices)
+        return f"{labels}; clients run {self.count} at a time"
 
     def run(self, visit: Visit, clients: Sequence[int]) -> Partial:
         partials = [visit.empty() for _ in range(self.count)]
@@ -31,12 +50,18 @@ class Threads:
         self, visit: Visit, clients: Sequence[int], deliver: Callable[[int, int, Values], None]
     ) -> None:
         """Calls `deliver(thread, client, values)` on each client's thread as it finishes."""
-        _ = visit.shared  # Computed once, before the threads need it.
+        shared = {device: _copy_to(device, visit.shared) for device in self.devices}
+        steps = {
+            device: [offload(step, device.xla) for step in visit.stage.clients]
+            for device in self.devices
+        }
 
         def run_client(thread: int, client: int) -> None:
-            values = visit.load(client)
-            for step in visit.stage.clients:
-                visit.run_step(step, client, values)
+            device = self.devices[thread % len(self.devices)]
+            with tf.device(device.name):
+                values = visit.load(client) | shared[device]
+                for step in steps[device]:
+                    visit.run_step(step, client, values)
             deliver(thread, client, values)
 
         self.for_each(clients, run_client)
@@ -62,3 +87,20 @@ class Threads:
             concurrent.futures.wait(futures)
         for future in futures:
             future.result()
+
+
+def default_count(devices: Sequence[Device], cores: int) -> int:
+    """One thread for each core, but no device idle and no accelerator crowded."""
+    if not devices[0].label.startswith("CPU"):
+        cores = min(cores, _THREADS_PER_ACCELERATOR * len(devices))
+    return max(cores, len(devices))
+
+
+def _copy_to(device: Device, values: Values) -> Values:
+    """Else every client would fetch the model from the server's device again."""
+    with tf.device(device.name):
+        return {
+            slot: tf.identity(tensor)
+            for slot, tensor in values.items()
+            if tensor.dtype not in _HOST_TYPES
+        }

@@ -1,14 +1,16 @@
 """A round's clients, loaded one at a time."""
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from sketch_agg.errors import DataError
 from sketch_agg.training.client import ClientData
+from sketch_agg.training.source import Source
 from sketch_agg.training.task import Examples
 
 
@@ -40,3 +42,21 @@ class Cohort(Sequence[ClientData]):
             )
         digest = hashlib.sha256(f"{self.seed} {user}".encode()).digest()
         return ClientData(inputs, targets, np.frombuffer(digest[:16], "<i8"))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PortableCohort(Cohort):
+    """Travels to a cluster's workers as settings and user ids, never as data."""
+
+    source: Source
+
+    def loader(self, seat: int) -> Callable[[], ClientData]:
+        users = self.users[seat : seat + 1]
+        alone = Cohort(
+            clients=self.source.copy_of(*users),
+            users=users,
+            seats=1,
+            no_examples=self.no_examples,
+            seed=self.seed,
+        )
+        return functools.partial(alone.__getitem__, 0)

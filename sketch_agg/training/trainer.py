@@ -17,11 +17,10 @@ from sketch_agg.plan.summary import summarize
 from sketch_agg.privacy.journal import Journal
 from sketch_agg.privacy.ledger import Ledger
 from sketch_agg.runtime.context import ExecutionContext, set_execution_context
-from sketch_agg.runtime.threads import Threads
 from sketch_agg.runtime.visit import Backend
 from sketch_agg.training import checkpoint
-from sketch_agg.training.backends import simulation_backend
-from sketch_agg.training.cohort import Cohort
+from sketch_agg.training.backends import Placement
+from sketch_agg.training.cohort import PortableCohort
 from sketch_agg.training.evaluation import Evaluator
 from sketch_agg.training.fedavg import FedAvg, ServerState
 from sketch_agg.training.folder import RunFolder
@@ -38,11 +37,12 @@ class Trainer:
     def __init__(
         self, config: Config, task: Task, folder: RunFolder, backend: Backend | None = None
     ) -> None:
-        set_execution_context(config.threads)
         self._task, self._folder = task, folder
         self._users = list(task.clients)
         if not self._users:
             raise DataError("The task has no clients. Check its data.")
+        self.placement = Placement(config, task)
+        set_execution_context(backend=self.placement.threads)
         self._fedavg = FedAvg(config.replace(population=len(self._users)), task)
         self.config = config = self._fedavg.config
         self.plan = plan = self._fedavg.plan
@@ -51,10 +51,9 @@ class Trainer:
                 f"One round at noise_multiplier={plan.noise_multiplier:g} spends more than "
                 f"epsilon={config.epsilon:g}. Leave noise_multiplier unset to calibrate it."
             )
-        threads = Threads(config.threads)
-        self._evaluate = Evaluator(self._fedavg.model, threads)
+        self._evaluate = Evaluator(self._fedavg.model, self.placement.threads)
         spent = len(Journal(folder.ledger).entries) if folder.ledger.exists() else 0
-        self._backend = backend or simulation_backend(config, plan, threads, spent)
+        self._backend = backend or self.placement.backend(plan, spent)
         journal = folder.open_ledger(config, _facts(plan, self._users))
         self._ledger = Ledger(journal, plan.schedule.sampler)
         self.rounds, self._state = self._restore()
@@ -118,11 +117,13 @@ class Trainer:
         )
         ledger.forget_members()
         self._board.close()
+        self.placement.close()
         return summary
 
     def _run_round(self, members: np.ndarray) -> dict[str, float]:
         seed = f"seed {self.config.seed} cohort {self._ledger.releases}"
-        cohort = Cohort(
+        cohort = PortableCohort(
+            source=self.placement.source,
             clients=self._task.clients,
             users=[self._users[member] for member in members],
             seats=self.plan.schedule.seats,

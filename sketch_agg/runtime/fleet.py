@@ -1,0 +1,153 @@
+"""Keeps one worker on each node of a Ray cluster, as nodes and workers come and go."""
+
+import collections
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from sketch_agg.errors import ConfigError, RoundError
+from sketch_agg.runtime import cluster
+from sketch_agg.runtime.actor import Actor, versions
+
+# A worker starts on its next batch while the last clients of the one before are finishing.
+BATCHES_IN_FLIGHT = 2
+POLL_SECONDS = 1.0
+_MAX_LOSSES_IN_A_ROW = 3
+
+
+@dataclasses.dataclass(eq=False)
+class Member:
+    """The driver's record of a worker."""
+
+    node: dict[str, Any]
+    actor: Any
+    gpus: int
+    placed: Any  # A reference that resolves once it has a process.
+    started: Any  # One that resolves once it can run clients.
+    threads: int = 0  # Until it has started.
+
+
+class Fleet:
+    def __init__(
+        self,
+        address: str,
+        threads: int | None,
+        device: str,
+        prepare: Callable[[], Any] | None,
+        patience: float,
+    ) -> None:
+        self.ray = cluster.connect(address)
+        self._threads, self._device, self._patience = threads, device, patience
+        self._prepare = [self.ray.put(prepare)] if prepare else []
+        self._actor_class = self.ray.remote(max_concurrency=BATCHES_IN_FLIGHT)(Actor)
+        self._members: dict[str, Member] = {}
+        self._losses: collections.Counter[str] = collections.Counter()
+        self._last_loss = ""
+        self._next_survey = 0.0
+        if not self._usable_nodes():
+            needed = "a CPU and a GPU" if device == "gpu" else "a CPU"
+            raise ConfigError(
+                f"No node of the Ray cluster offers {needed}. Add one, or change device."
+            )
+        self._hire()
+
+    def ready(self, wait_for_all: bool = False) -> list[Member]:
+        """The workers that can run clients, once there is one. Raises if none is on its way."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            self._hire()
+            for member in list(self._members.values()):
+                if not member.threads and self._is_resolved(member.started):
+                    member.threads = self.result(member, member.started) or 0
+            members = list(self._members.values())
+            ready = [member for member in members if member.threads]
+            if ready and not wait_for_all:
+                return ready
+            if any(not m.threads and self._is_resolved(m.placed) for m in members):
+                deadline = time.monotonic() + self._patience  # Its data may take long to load.
+            elif ready:
+                return ready
+            elif self._has_failed_everywhere() or time.monotonic() > deadline:
+                raise self._give_up()
+            time.sleep(0.05)
+
+    def result(self, member: Member, reference: Any) -> Any:
+        """What a call returned or raised. None if its worker is lost, which is then replaced."""
+        errors = self.ray.exceptions
+        try:
+            result = self.ray.get(reference, timeout=self._patience)
+        except errors.RayTaskError as error:
+            raise error.cause from error
+        except errors.RayError as error:
+            self._dismiss(member, error)
+            return None
+        if reference is not member.started:
+            self._losses.pop(member.node["NodeID"], None)
+        return result
+
+    def close(self) -> None:
+        while self._members and self.ray.is_initialized():
+            self.ray.kill(self._members.popitem()[1].actor)
+
+    def _usable_nodes(self) -> list[dict[str, Any]]:
+        needed = {"CPU", "GPU"} if self._device == "gpu" else {"CPU"}
+        return [n for n in self.ray.nodes() if n["Alive"] and needed <= n["Resources"].keys()]
+
+    def _has_failed_everywhere(self) -> bool:
+        """With no node at all, one may yet join."""
+        losses = [self._losses[node["NodeID"]] for node in self._usable_nodes()]
+        return min(losses, default=0) >= _MAX_LOSSES_IN_A_ROW
+
+    def _hire(self) -> None:
+        if self._members and time.monotonic() < self._next_survey:
+            return
+        self._next_survey = time.monotonic() + POLL_SECONDS
+        for node in self._usable_nodes():
+            name, resources = node["NodeID"], node["Resources"]
+            if name in self._members or self._losses[name] >= _MAX_LOSSES_IN_A_ROW:
+                continue
+            cores = min(resources["CPU"], self._threads or resources["CPU"])
+            gpus = 0 if self._device == "cpu" else int(resources.get("GPU", 0))
+            strategies = self.ray.util.scheduling_strategies
+            actor = self._actor_class.options(
+                num_cpus=cores,
+                num_gpus=gpus,
+                scheduling_strategy=strategies.NodeAffinitySchedulingStrategy(name, soft=False),
+            ).remote()
+            placed = actor.ping.remote()
+            started = actor.start.remote(
+                versions(), int(cores), self._threads, self._device, self._prepare
+            )
+            self._members[name] = Member(node, actor, gpus, placed, started)
+
+    def _dismiss(self, member: Member, error: Exception) -> None:
+        name = member.node["NodeID"]
+        if self._members.get(name) is not member:
+            return
+        del self._members[name]
+        self._losses[name] += 1
+        self._next_survey = 0
+        self._last_loss = f" The last was lost with: {' '.join(str(error).split())[-400:]}"
+        self.ray.kill(member.actor)
+        logging.getLogger(__name__).warning(
+            "Lost the Ray worker on %s. Its clients will be redone.",
+            member.node["NodeManagerAddress"],
+        )
+
+    def _give_up(self) -> RoundError:
+        self._losses.clear()
+        if self._members:
+            return RoundError(
+                f"The Ray cluster had no room for a worker in {self._patience:g} s. Wait for its "
+                "other jobs, or lower threads: a worker reserves that many CPUs, or else all of "
+                "its node's."
+            )
+        return RoundError(
+            "The Ray cluster has no worker left. Check that its nodes are up, have sketch-agg "
+            f"installed and have enough memory, then run again.{self._last_loss}"
+        )
+
+    def _is_resolved(self, reference: Any) -> bool:
+        return bool(self.ray.wait([reference], timeout=0)[0])

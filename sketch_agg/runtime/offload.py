@@ -1,0 +1,36 @@
+"""Moves a step's XLA programs to a device that can run nothing else, such as a TPU core.
+
+Placing the whole step there would compile all of it as one program, anew for each number of
+examples that a client has. So the loop over batches stays on the host, and TensorFlow puts the
+model's variables beside the programs that use them.
+"""
+
+import copy
+import dataclasses
+import weakref
+from typing import Any
+
+from sketch_agg.runtime.graph import Graph, all_nodes
+from sketch_agg.runtime.program import Step
+
+_copies: weakref.WeakKeyDictionary[Graph, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def is_xla_call(node: Any) -> bool:
+    """Whether a node calls a `tf.function(jit_compile=True)`."""
+    return "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
+
+
+def offload(step: Step, device: str | None) -> Step:
+    graph = step.function
+    if device is None or not isinstance(graph, Graph) or graph.has_float64:
+        return step
+    if not any(map(is_xla_call, all_nodes(graph.graph_def))):
+        return step
+    functions = _copies.setdefault(graph, {})
+    if device not in functions:
+        graph_def = copy.deepcopy(graph.graph_def)
+        for node in filter(is_xla_call, all_nodes(graph_def)):
+            node.device = device
+        functions[device] = graph.edited(graph_def)
+    return dataclasses.replace(step, function=lambda inputs: functions[device](*inputs))

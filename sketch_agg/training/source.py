@@ -1,0 +1,85 @@
+"""Lets another machine load a task's users from its own copy of the data, and checks that copy."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from sketch_agg.config import Config
+from sketch_agg.errors import DataError, SketchAggError
+from sketch_agg.training.resolve import load_task
+from sketch_agg.training.task import Examples
+
+_CURE = "Give every node the driver's task and files, at the same paths."
+
+
+class Source:
+    """The driver's users, and the settings that they were loaded with."""
+
+    def __init__(self, config: Config, clients: Mapping[str, Examples]) -> None:
+        self._config, self._folder = config, os.getcwd()
+        self._clients = clients
+        self._digests: dict[str, bytes] = {}
+
+    def copy_of(self, *users: str) -> "Copy":
+        """The driver reads each user once in a run, for its digest."""
+        for user in users:
+            if user not in self._digests:
+                self._digests[user] = _digest(self._clients[user])
+        return Copy(self._config, self._folder, {user: self._digests[user] for user in users})
+
+    def trial(self) -> Callable[[], Examples]:
+        """Has a worker load the task, so that missing data is found before any privacy is spent."""
+        first = next(iter(self._clients))
+        return functools.partial(self.copy_of(first).__getitem__, first)
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy(Mapping[str, Examples]):
+    """Holds no data. Looking a user up loads the task in that process, once."""
+
+    config: Config
+    folder: str
+    digests: dict[str, bytes]
+
+    def __getitem__(self, user: str) -> Examples:
+        clients = _load_clients(self.config, self.folder)
+        if user not in clients or _digest(examples := clients[user]) != self.digests[user]:
+            raise DataError(
+                f"Client {user!r} has other data on {socket.gethostname()} than on the driver. "
+                f"{_CURE} A task must give the same examples on every look-up."
+            )
+        return examples
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.digests)
+
+    def __len__(self) -> int:
+        return len(self.digests)
+
+
+@functools.lru_cache(maxsize=1)
+def _load_clients(config: Config, folder: str) -> Mapping[str, Examples]:
+    # Relative paths start there. A node without that folder can still use absolute ones.
+    with contextlib.suppress(OSError):
+        os.chdir(folder)
+    try:
+        return load_task(config).clients
+    except (SketchAggError, OSError) as error:
+        raise DataError(
+            f"The worker on {socket.gethostname()} cannot load the task. {_CURE} {error}"
+        ) from None
+
+
+def _digest(examples: Examples) -> bytes:
+    digest = hashlib.sha256()
+    for part in map(np.asarray, examples):
+        digest.update(f"{part.dtype} {part.shape}".encode())
+        # The bytes of an array of Python strings are only their addresses.
+        digest.update(repr(part.tolist()).encode() if part.dtype == object else part.tobytes())
+    return digest.digest()
