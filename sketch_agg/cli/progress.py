@@ -22,9 +22,16 @@ _BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 
 def train_to_end(
-    trainer: "Trainer", task: Task, folder: RunFolder, extra: Callable[[], dict[str, Any]] = dict
+    trainer: "Trainer",
+    task: Task,
+    folder: RunFolder,
+    extra: Callable[[], dict[str, Any]] = dict,
+    wait: Callable[[Callable[[], bool]], bool] = lambda stopped: True,
 ) -> int:
-    """Returns the exit status. `extra` gives more keys for the summary, once training has ended."""
+    """Returns the exit status. `extra` gives more keys for the summary, once training has ended.
+
+    `wait(stopped)` comes before each round, and gives False if it ended because of `stopped()`.
+    """
     config, plan = trainer.config, trainer.plan
     planned = summarize(
         plan, plan.schedule.participations, config.total_rounds, config.repeatable_noise
@@ -42,7 +49,7 @@ def train_to_end(
         mininterval=0.2 if sys.stderr.isatty() else 10,
     )
     with bar, _stop_requests() as stop:
-        while not stop.is_set() and (row := trainer.step()) is not None:
+        while not stop.is_set() and wait(stop.is_set) and (row := trainer.step()) is not None:
             if (accuracy := row.get("test_accuracy")) is not None:
                 shown["accuracy"] = f"{accuracy:.1%}"
             if (epsilon := row["epsilon"]) is not None:
