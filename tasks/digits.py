@@ -37,7 +37,10 @@ def load(config: Config) -> Task:
     rows = np.random.default_rng(0).permutation(np.loadtxt(str(path), np.uint8, delimiter=","))
     images = (rows[:, :-1] / np.float32(255)).reshape(-1, 28, 28, 1)
     labels = rows[:, -1].astype(np.int32)
-    dealt = np.split(np.arange(_TEST_IMAGES, len(rows)), USERS)
+    users, training = config.population or USERS, np.arange(_TEST_IMAGES, len(rows))
+    if users > len(training):
+        raise ConfigError(f"There are digits for {len(training):,} users. Lower population.")
+    dealt = np.array_split(training, users)
 
     def model_fn() -> tf.keras.Model:
         layers = tf.keras.layers
@@ -54,5 +57,5 @@ def load(config: Config) -> Task:
         loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         clients={str(user): (images[own], labels[own]) for user, own in enumerate(dealt)},
         test=[(images[:_TEST_IMAGES], labels[:_TEST_IMAGES])],
-        description=f"{USERS:,} simulated users with {len(dealt[0])} MNIST digits each",
+        description=f"{users:,} simulated users with {len(dealt[-1])} MNIST digits each",
     )
