@@ -1,0 +1,85 @@
+"""A sweep in the terminal: its points, a progress bar, Ctrl-C and the outcome."""
+
+import math
+import sys
+from collections.abc import Sequence
+
+import tqdm
+
+from sketch_agg.cli import display
+from sketch_agg.cli.main import INTERRUPTED
+from sketch_agg.cli.progress import _stop_requests
+from sketch_agg.experiments.sweep.points import Point
+from sketch_agg.experiments.sweep.records import Failure
+from sketch_agg.experiments.sweep.runners import Runner
+from sketch_agg.experiments.sweep.schedule import LOG, Schedule
+
+_BAR = "{desc} |{bar}| {percentage:.0f}%, {remaining} left"
+
+
+def list_points(points: Sequence[Point]) -> None:
+    print(f"{'State':<8}{'ε':>8}{'b':>4}{'Bits/parameter':>16}  Point")
+    for point in points:
+        plan, spent = point.plan, point.plan.planned_epsilon()
+        is_private = math.isfinite(spent) and not point.config.repeatable_noise
+        epsilon = display.format_epsilon(spent) if is_private else "none"
+        state = "done" if point.is_done else "resume" if _rounds_done(point) else "new"
+        print(
+            f"{state:<8}{epsilon:>8}{plan.values.bits:>4}{plan.bits_per_parameter:>16.3g}  "
+            f"{point.label}"
+        )
+    if any(point.config.mechanism == "central" for point in points):
+        print("With mechanism = central, ε holds only against those who see the models.")
+
+
+def train_points(points: Sequence[Point], runner: Runner) -> int:
+    """Returns the exit status."""
+    print(f"Running {runner.slots} at a time, with threads={runner.threads} each.", flush=True)
+    schedule = Schedule(points, runner)
+    left = {point.folder: _clients_left(point) for point in points}
+    failures: list[str] = []
+    ended = 0
+    bar = tqdm.tqdm(
+        desc=f"Points 0/{len(points)}",
+        total=(total := sum(left.values())),
+        bar_format=_BAR,
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        smoothing=0,
+    )
+    with bar, _stop_requests() as stop:
+        for outcomes in schedule.run(stop):
+            for point, failure in outcomes:
+                line = _outcome(point, failure)
+                bar.write(line) if sys.stderr.isatty() else print(line, flush=True)
+                if failure and not failure.wrapped:
+                    failures.append(line)
+                left[point.folder] = 0
+                ended += 1
+            left |= {point.folder: _clients_left(point) for point in schedule.running.values()}
+            bar.set_description_str(f"Points {ended}/{len(points)}", refresh=False)
+            bar.update(total - sum(left.values()) - bar.n)
+    if failures:
+        heading = f"{len(failures)} of {len(points)} points failed. The same command retries them."
+        print(heading, *failures, sep="\n", file=sys.stderr)
+    if ended < len(points):
+        print("Stopped. The same command resumes.", file=sys.stderr)
+        return INTERRUPTED
+    return 1 if failures else 0
+
+
+def _outcome(point: Point, failure: Failure | None) -> str:
+    if failure is None:
+        summary = point.folder.read_summary() or {}
+        return f"Done        {point.label}: {summary['test_accuracy']:.2%} at the last round"
+    if failure.wrapped:
+        return f"Wrapped     {point.label}: {failure.reason}"
+    return f"Failed      {point.label}: {failure.reason} See {point.folder.path / LOG}"
+
+
+def _rounds_done(point: Point) -> int:
+    metrics = point.folder.metrics
+    return max(0, metrics.read_bytes().count(b"\n") - 1) if metrics.exists() else 0
+
+
+def _clients_left(point: Point) -> int:
+    return point.plan.schedule.seats * (point.config.total_rounds - _rounds_done(point))

@@ -1,0 +1,1 @@
+"""Tables, figures and a page from the folders of runs. Imports no TensorFlow."""

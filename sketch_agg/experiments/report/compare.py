@@ -1,0 +1,167 @@
+"""Averages runs over seeds, and decides which of the averages may be compared."""
+
+import collections
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from sketch_agg.experiments.report.runs import FINISHED, WRAPPED, Run
+from sketch_agg.experiments.sweep.labels import SYMBOLS
+from sketch_agg.experiments.sweep.points import NO_SKETCH
+
+PRIVACY = ("noise_multiplier", "epsilon")  # A run has one of these; see `comparable_settings`.
+RATE, BITS, COHORT = "compression_rate", "num_bits", "clients_per_round"
+PAPER_SLACK = {"emnist": 0.01, "stackoverflow": 0.04}
+DEFAULT_SLACK = 0.01
+
+
+def comparable_settings(run: Run) -> dict[str, Any]:
+    """All but the seed, with the sketch's size in terms of r alone."""
+    settings = {name: value for name, value in run.settings.items() if name != "seed"}
+    # Beside a given z, epsilon does not choose the noise. It only ends the run early.
+    is_budget = settings["noise_multiplier"] is not None
+    settings |= {"budget": settings["epsilon"], "epsilon": None} if is_budget else {"budget": None}
+    if settings["sparsity"] is not None and "sketch_width" in run.facts:
+        size = run.facts["sketch_rows"] * run.facts["sketch_width"]
+        settings |= {RATE: float(f"{run.facts['num_parameters'] / size:.3g}"), "sparsity": None}
+    return settings | NO_SKETCH if _is_unsketched(settings) else settings
+
+
+def _is_unsketched(settings: dict[str, Any]) -> bool:
+    return settings[RATE] == 1 and settings["sparsity"] is None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Result:
+    """Runs that differ only in their seed."""
+
+    settings: dict[str, Any]
+    runs: list[Run]
+
+    @functools.cached_property
+    def accuracies(self) -> list[float]:
+        return [accuracy for run in self.runs if (accuracy := run.accuracy) is not None]
+
+    @property
+    def accuracy(self) -> float:
+        return statistics.fmean(self.accuracies)
+
+    @property
+    def deviation(self) -> float | None:
+        """The sample standard deviation, which one run does not have."""
+        return statistics.stdev(self.accuracies) if len(self.accuracies) > 1 else None
+
+    @property
+    def wrapped(self) -> int:
+        return sum(run.status == WRAPPED for run in self.runs)
+
+    @property
+    def is_sound(self) -> bool:
+        """A mean over only the seeds that did not wrap would flatter the settings."""
+        return all(run.status == FINISHED for run in self.runs)
+
+    @property
+    def is_unsketched(self) -> bool:
+        return _is_unsketched(self.settings)
+
+    @property
+    def bits_per_parameter(self) -> float:
+        return statistics.fmean(run.facts["bits_per_parameter"] for run in self.runs)
+
+    @property
+    def upload_bytes(self) -> float | None:
+        known = [run.facts["upload_bytes"] for run in self.runs if run.status == FINISHED]
+        return statistics.fmean(known) if known else None
+
+    def most(self, key: str) -> Any:
+        """The largest value of a summary's key, if any run has one."""
+        return max((v for run in self.runs if (v := run.facts.get(key)) is not None), default=None)
+
+    def has(self, name: str, value: Any) -> bool:
+        """Whether these runs would be the same with that setting."""
+        if name in NO_SKETCH and name != RATE and self.is_unsketched:
+            return True
+        if name == BITS and self.is_sound and isinstance(self.settings[RATE], float):
+            return self.most(BITS) == (value or self.most("safe_num_bits"))
+        return self.settings.get(name) == value
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Results that differ only along some axes. `shared` is all their other settings."""
+
+    shared: dict[str, Any]
+    results: list[Result]
+
+
+def over_seeds(runs: Iterable[Run]) -> list[Result]:
+    results: dict[frozenset[Any], Result] = {}
+    for run in runs:
+        settings = comparable_settings(run)
+        key = frozenset((settings | {BITS: settings[BITS] or run.facts.get(BITS)}).items())
+        results.setdefault(key, Result(settings, [])).runs.append(run)
+    return sorted(results.values(), key=lambda r: [order(r.settings[name]) for name in SYMBOLS])
+
+
+def order(value: Any) -> tuple[bool, float, str]:
+    """Sorts numbers first, then words such as auto."""
+    return (False, value, "") if isinstance(value, int | float) else (True, 0, str(value))
+
+
+def groups(results: Sequence[Result], axes: Collection[str]) -> list[Group]:
+    """The largest first. A result can be in several, as one baseline serves every sketch."""
+    loose = [name for name in (*NO_SKETCH, BITS) if name not in axes]
+    buckets = split(
+        results,
+        lambda r: frozenset(i for i in r.settings.items() if i[0] not in (*axes, *loose)),
+    )
+    found: list[Group] = []
+    for bucket in buckets.values():
+        candidates = []
+        for values, (first, *_) in split(bucket, lambda r: values_of(r, loose)).items():
+            members = [r for r in bucket if all(map(r.has, loose, values))]
+            shared = {name: value for name, value in first.settings.items() if name not in axes}
+            candidates.append(Group(shared, members))
+        kept: list[Group] = []
+        for group in sorted(candidates, key=lambda group: -len(group.results)):
+            if not any(set(group.results) <= set(other.results) for other in kept):
+                kept.append(group)
+        found += kept
+    return sorted(found, key=lambda group: -len(group.results))
+
+
+def split(results: Iterable[Result], key: Callable[[Result], Any]) -> dict[Any, list[Result]]:
+    parts = collections.defaultdict(list)
+    for result in results:
+        parts[key(result)].append(result)
+    return dict(parts)
+
+
+def values_of(result: Result, names: Iterable[str]) -> tuple[Any, ...]:
+    return tuple(result.settings[name] for name in names)
+
+
+def baseline(results: Iterable[Result]) -> Result | None:
+    """Of the results with no sketch, the one with the most bits."""
+    unsketched = [result for result in results if result.is_unsketched and result.is_sound]
+    return max(unsketched, key=lambda result: result.bits_per_parameter, default=None)
+
+
+def within_slack(results: Sequence[Result], slack: float) -> list[Result]:
+    """Those whose accuracy is within `slack`, relative, of the baseline's, if there is one."""
+    if (base := baseline(results)) is None:
+        return []
+    least = (1 - slack) * base.accuracy - 1e-12  # A tie passes, whatever the rounding.
+    return [result for result in results if result.is_sound and result.accuracy >= least]
+
+
+def pareto_front(results: Iterable[Result]) -> list[Result]:
+    """Those that nothing beats in both bits and accuracy, fewest bits first."""
+    front: list[Result] = []
+    sound = (result for result in results if result.is_sound)
+    for result in sorted(sound, key=lambda r: (r.bits_per_parameter, -r.accuracy)):
+        if not front or result.accuracy > front[-1].accuracy:
+            front.append(result)
+    return front

@@ -1,0 +1,161 @@
+"""Finds runs under a folder, and reads what each one measured."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sketch_agg.config import Config, RuntimeConfig, read_yaml
+from sketch_agg.errors import ConfigError, DataError, SketchAggError
+from sketch_agg.experiments.sweep.grid import MAX_POINTS
+from sketch_agg.experiments.sweep.labels import varying
+from sketch_agg.experiments.sweep.records import Failure, Manifest
+from sketch_agg.privacy.journal import Journal
+from sketch_agg.training import metrics
+from sketch_agg.training.folder import FORMAT_VERSION, RunFolder
+
+FINISHED, WRAPPED = "finished", "wrapped"
+WINDOW_ROUNDS = 100
+MAX_RUNS = MAX_POINTS
+MAX_FOLDERS = 10 * MAX_RUNS
+_NUMBERS = ("rounds", "test_accuracy", "bits_per_parameter", "upload_bytes", "noise_multiplier")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    name: str  # Its folder, from the report's.
+    settings: dict[str, Any]
+    status: str  # finished, wrapped, failed, unfinished or not started.
+    facts: dict[str, Any]  # The summary, or those of its keys that are known without one.
+    history: dict[str, np.ndarray]  # The columns of metrics.csv, with NaN for an empty cell.
+
+    @property
+    def accuracy(self) -> float | None:
+        """The mean over the evaluations in the last tenth of the rounds, or the last 100."""
+        if self.status != FINISHED:
+            return None
+        last, rounds = self.facts["rounds"], self.history["round"]
+        window = min(WINDOW_ROUNDS, math.ceil(last / 10))
+        earlier = self.history["test_accuracy"][(rounds > last - window) & (rounds < last)]
+        # The last evaluation is in the summary alone if the budget ended the run.
+        return float(np.nanmean([*earlier, self.facts["test_accuracy"]]))
+
+
+@dataclasses.dataclass
+class Collection:
+    name: str
+    runs: list[Run] = dataclasses.field(default_factory=list)
+    swept: set[str] = dataclasses.field(default_factory=set)  # Settings that a sweep varied.
+    infeasible: dict[str, str] = dataclasses.field(default_factory=dict)  # Reasons, by label.
+    unreadable: dict[str, str] = dataclasses.field(default_factory=dict)  # Reasons, by name.
+
+
+def read_runs(root: Path) -> Collection:
+    """`root` is one run, or has runs and sweeps at any depth."""
+    if not root.is_dir():
+        raise ConfigError(f"{root} is not a folder. Give the folder of a sweep or of a run.")
+    found = Collection(_name(root, root))
+    planned: dict[Path, Mapping[str, Any] | None] = {}
+    for path in _folders(root):
+        try:
+            if _is_run(path):
+                planned[path] = None
+            elif manifest := Manifest.read(path):
+                planned |= {path / name: values for name, values in manifest.points.items()}
+                found.swept.update(varying(manifest.points.values()))
+                found.infeasible |= manifest.infeasible
+        except SketchAggError as error:
+            found.unreadable[_name(path, root)] = str(error)
+    if len(planned) > MAX_RUNS:
+        raise ConfigError(f"{root} holds over {MAX_RUNS:,} runs. Report on a folder inside it.")
+    for path, settings in sorted(planned.items()):
+        name = _name(path, root)
+        try:
+            found.runs.append(_read_run(RunFolder(path), name, settings))
+        except (SketchAggError, OSError) as error:
+            found.unreadable[name] = str(error)
+    if not found.runs:
+        absent = f"{root} holds no run. Give the output_dir of a sweep or of a run."
+        raise DataError(next(iter(found.unreadable.values()), absent))
+    return found
+
+
+def _is_run(path: Path) -> bool:
+    folder = RunFolder(path)
+    others = (folder.ledger, folder.metrics, folder.summary)
+    return os.path.exists(folder.config) and any(map(os.path.exists, others))
+
+
+def _folders(root: Path) -> Iterator[Path]:
+    """Parents come first. Links are followed, since people gather runs with them."""
+    seen: set[str] = set()
+    for parent, children, _ in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        if len(seen) > MAX_FOLDERS:
+            raise ConfigError(f"{root} has over {MAX_FOLDERS:,} folders. Give one inside it.")
+        yield Path(parent)
+        children[:] = sorted(name for name in children if not name.startswith("."))
+
+
+def _name(path: Path, root: Path) -> str:
+    name = root.resolve().name if path == root else str(path.relative_to(root))
+    return name.encode(errors="replace").decode()
+
+
+def _read_run(folder: RunFolder, name: str, planned: Mapping[str, Any] | None) -> Run:
+    settings = _parse(read_yaml(folder.config) if planned is None else planned)
+    history = _read_history(folder.metrics)
+    if folder.summary.exists():
+        return Run(name, settings, FINISHED, _read_summary(folder), history)
+    facts: dict[str, Any] = {"rounds": len(history["round"])}
+    facts |= {key: settings[key] for key in ("noise_multiplier", "num_bits")}
+    if folder.ledger.exists() and (entries := Journal(folder.ledger).entries):
+        # The ledger also counts the rounds that were lost.
+        key = "epsilon_models" if settings["mechanism"] == "central" else "epsilon"
+        facts[key] = entries[-1].get("epsilon")
+    status = "unfinished" if planned is None else "not started"
+    if failure := Failure.read(folder.path):
+        status = WRAPPED if failure.wrapped else "failed"
+        facts |= dataclasses.asdict(failure)
+    return Run(name, settings, status, facts, history)
+
+
+def _parse(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that this version cannot parse stays text, which still tells runs apart."""
+    settings = Config().to_dict()
+    for name, value in stored.items():
+        try:
+            settings |= Config.parse({name: value})
+        except ConfigError:
+            settings[name] = str(value)
+    return {name: value for name, value in settings.items() if name not in RuntimeConfig.names()}
+
+
+def _read_history(path: Path) -> dict[str, np.ndarray]:
+    try:
+        rows = metrics.read_rows(path)
+        history = {n: np.array([row.get(n) for row in rows], float) for n in metrics.COLUMNS}
+        if not np.isnan(history["round"]).any():
+            return history
+    except (ValueError, TypeError):
+        pass
+    raise DataError(f"{path} is not as training wrote it. Restore it from a backup.")
+
+
+def _read_summary(folder: RunFolder) -> dict[str, Any]:
+    summary = folder.read_summary()
+    if isinstance(summary, dict):
+        if (version := summary.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise DataError(
+                f"{folder.summary} has format {version}, from a newer sketch-agg. Upgrade."
+            )
+        if all(isinstance(summary.get(key), int | float) for key in _NUMBERS):
+            return summary
+    raise DataError(f"{folder.summary} is damaged. Delete it, and resume the run to write it.")

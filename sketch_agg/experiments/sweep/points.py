@@ -1,0 +1,151 @@
+"""Checks every point of a sweep, merges those that are equal in effect, and gives each a folder."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sketch_agg.config import Config
+from sketch_agg.config.data import DataConfig
+from sketch_agg.errors import ConfigError, SketchAggError
+from sketch_agg.experiments.sweep.grid import Sweep
+from sketch_agg.experiments.sweep.labels import SYMBOLS, label, show, varying
+from sketch_agg.experiments.sweep.records import Failure
+from sketch_agg.plan import Plan, make_plan
+from sketch_agg.privacy.journal import Journal
+from sketch_agg.training.folder import RunFolder
+from sketch_agg.training.resolve import resolve_config
+
+# Gives a task's num_parameters and population, by loading it.
+Measure = Callable[[Config], dict[str, int]]
+
+NO_SKETCH = {
+    "compression_rate": 1.0,
+    "num_repeats": None,
+    "decode_method": "mean",
+    "sparsity": None,
+}
+_SIZES = ("num_parameters", "population")
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    label: str
+    config: Config
+    plan: Plan
+    folder: RunFolder
+
+    @property
+    def is_done(self) -> bool:
+        if self.folder.read_summary() is not None:
+            return True
+        failure = Failure.read(self.folder.path)
+        return failure is not None and failure.wrapped
+
+
+@dataclasses.dataclass
+class Checked:
+    points: list[Point] = dataclasses.field(default_factory=list)
+    infeasible: dict[str, str] = dataclasses.field(default_factory=dict)  # Reasons, by label.
+    repeats: int = 0  # Points that were dropped since an earlier one has the same effect.
+
+
+def check_points(sweep: Sweep, root: Path, measure: Measure) -> Checked:
+    checked, sizes = Checked(), _Sizes(measure)
+    # A setting that only some points name also sets them apart.
+    names = {name for values in sweep.points for name in values}
+    swept = set(varying({n: values.get(n, ...) for n in names} for values in sweep.points))
+    seen: set[RunFolder] = set()
+    for values in sweep.points:
+        name = label(values, [n for n in values if n in swept] or None) or "the only point"
+        try:
+            layers = (sweep.shared, values, sweep.flags)
+            config = sizes.complete(resolve_config(*layers), sweep.shared | sweep.flags)
+            effect = _canonical(config)
+            folder = RunFolder(root / _folder_name(effect))
+            if folder in seen:
+                checked.repeats += 1
+                continue
+            config = _as_started(config, folder)
+        except SketchAggError as error:
+            checked.infeasible[name] = str(error)
+            continue
+        seen.add(folder)
+        checked.points.append(Point(name, config, _plan(config), folder))
+    return checked
+
+
+class _Sizes:
+    """Finds d and N, loading each different choice of data and model at most once."""
+
+    def __init__(self, measure: Measure) -> None:
+        self._measure = measure
+        self._found: dict[DataConfig, dict[str, int] | SketchAggError] = {}
+
+    def complete(self, config: Config, given: dict[str, Any]) -> Config:
+        data = _data_settings(config)
+        # The sizes among a task's defaults hold only for its default data and model.
+        usual = data == _usual_data_settings(config.task)
+        if all(getattr(config, name) and (usual or given.get(name)) for name in _SIZES):
+            return config
+        if data not in self._found:
+            try:
+                self._found[data] = self._measure(config)
+            except SketchAggError as error:
+                self._found[data] = error
+        if isinstance(found := self._found[data], SketchAggError):
+            raise found
+        return config.replace(**found)
+
+
+def _data_settings(config: Config) -> DataConfig:
+    return DataConfig(**{name: getattr(config, name) for name in DataConfig.names()})
+
+
+@functools.cache
+def _usual_data_settings(task: str) -> DataConfig:
+    return _data_settings(resolve_config({"task": task}))
+
+
+def _plan(config: Config) -> Plan:
+    assert config.num_parameters is not None
+    return make_plan(config.aggregation(), config.num_parameters)
+
+
+def _canonical(config: Config) -> Config:
+    """One spelling for all settings that give the same plan."""
+    plan = _plan(config)
+    if ":" not in config.task:
+        config = config.replace(task=config.task.lower())
+    if not isinstance(config.compression_rate, float):  # The plan then changes during the run.
+        return config
+    if plan.sketch.is_identity:
+        config = config.replace(**NO_SKETCH)
+    else:
+        rate = config.compression_rate if config.sparsity is None else 1
+        config = config.replace(num_repeats=plan.sketch.rows, compression_rate=rate)
+    # Calibration may settle on another z when it is free to choose b.
+    return config if config.noise_multiplier is None else config.replace(num_bits=plan.values.bits)
+
+
+def _folder_name(effect: Config) -> str:
+    """The main settings for people to read, then a digest of them all."""
+    digest = RunFolder.of(effect.replace(output_dir=None)).path.name.rpartition("-")[2]
+    symbols = SYMBOLS | {"epsilon": "eps", "seed": "seed"}
+    values = {symbol: getattr(effect, name) for name, symbol in symbols.items()}
+    return (
+        "".join(f"{s}{show(value)}-" for s, value in values.items() if value is not None) + digest
+    )
+
+
+def _as_started(config: Config, folder: RunFolder) -> Config:
+    """A run resumes only under the spelling that it began with."""
+    if not folder.ledger.exists():
+        folder.check_same_run(config)
+        return config
+    stored = Config.from_dict(Journal(folder.ledger).header["settings"])
+    started = config.replace(**stored.identity())
+    if _canonical(started) != _canonical(config):
+        raise ConfigError(f"{folder.path} holds a run with other settings. Move it elsewhere.")
+    return started

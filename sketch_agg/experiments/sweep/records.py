@@ -1,0 +1,57 @@
+"""What a sweep stores beside its runs, so that it and the report know of those with no summary."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from sketch_agg import files
+from sketch_agg.errors import DataError
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Record:
+    FILE: ClassVar[str]
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        files.write_text(folder / self.FILE, json.dumps(content, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        path = folder / cls.FILE
+        if not path.exists():
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+            if (version := content.pop("format_version")) == FORMAT_VERSION:
+                return cls(**content)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise DataError(f"{path} is damaged. Delete it, and run the sweep again.") from None
+        raise DataError(f"{path} has format {version}, from a newer sketch-agg. Upgrade.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest(_Record):
+    """The latest grid that was run in a folder."""
+
+    FILE = "sweep.json"
+    points: dict[str, dict[str, Any]]  # Settings, by the name of their folder.
+    infeasible: dict[str, str]  # Reasons, by label.
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure(_Record):
+    """Why a point's last attempt stopped, and what its summary would have said of its upload."""
+
+    FILE = "failure.json"
+    reason: str
+    num_bits: int
+    bits_per_parameter: float
+
+    @property
+    def wrapped(self) -> bool:
+        """This is a result of the settings: another attempt would spend privacy to repeat it."""
+        return self.reason.startswith("The sum wraps around")

@@ -1,0 +1,123 @@
+"""Where jobs run: on this machine's cores, or on a Ray cluster's."""
+
+import concurrent.futures
+import functools
+import math
+import os
+import socket
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Protocol
+
+from sketch_agg.config import RuntimeConfig
+from sketch_agg.errors import ConfigError
+from sketch_agg.experiments.sweep.jobs import Job, Worker
+
+# About what a run of the paper's models takes.
+_BYTES_PER_JOB = 2 * 2**30
+
+
+class Runner(Protocol):
+    slots: int  # Jobs at a time.
+    threads: int  # For each job.
+
+    def submit(self, job: Job) -> Future[str | None]:
+        """The future holds the reason if the job fails."""
+
+    def stop(self) -> None:
+        """Asks running jobs to save their work and end."""
+
+    def close(self) -> None:
+        """Ends whatever still runs."""
+
+
+def make_runner(runtime: RuntimeConfig, jobs: int | None, points: int) -> Runner:
+    if runtime.ray_address:
+        return RayRunner(runtime, jobs, points)
+    cores = len(os.sched_getaffinity(0))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    most = 1 if runtime.tpu else memory // _BYTES_PER_JOB  # One process holds a whole TPU.
+    slots = min(points, jobs or max(1, min(cores // (runtime.threads or 1), most)))
+    return LocalRunner(slots, runtime.threads or math.ceil(cores / slots))
+
+
+class LocalRunner:
+    def __init__(self, slots: int, threads: int) -> None:
+        self.slots, self.threads = slots, threads
+        self._pool = concurrent.futures.ThreadPoolExecutor(slots, "sweep")
+        self._workers: dict[int, Worker] = {}
+
+    def submit(self, job: Job) -> Future[str | None]:
+        return self._pool.submit(
+            lambda: self._workers.setdefault(threading.get_ident(), Worker()).run(job)
+        )
+
+    def stop(self) -> None:
+        for worker in list(self._workers.values()):
+            worker.stop()
+
+    def close(self) -> None:
+        for worker in list(self._workers.values()):
+            worker.kill()
+        self._pool.shutdown(cancel_futures=True)
+        for worker in self._workers.values():
+            worker.close()
+
+
+class RayRunner:
+    """Each job is a Ray task. Ray retries one whose node is lost, and the run then resumes."""
+
+    def __init__(self, runtime: RuntimeConfig, jobs: int | None, points: int) -> None:
+        from sketch_agg.runtime.cluster import connect
+
+        assert runtime.ray_address
+        self._ray = ray = connect(runtime.ray_address)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        use_gpus = runtime.device != "cpu" and any(node.get("GPU") for node in nodes)
+        nodes = [node for node in nodes if node.get("GPU") or not use_gpus]
+        sizes = [cores for node in nodes if (cores := int(node.get("CPU", 0)))]
+        if max(sizes, default=0) < (runtime.threads or 1):
+            raise ConfigError(
+                f"No node of the Ray cluster has the {runtime.threads or 1} CPUs that a point "
+                "needs. Lower threads, or add a node."
+            )
+        gpus = int(sum(node["GPU"] for node in nodes)) if use_gpus else points
+        wanted = min(points, gpus, jobs or points)
+        self.threads = runtime.threads or max(1, min(sum(sizes) // wanted, *sizes))
+        self.slots = min(wanted, sum(cores // self.threads for cores in sizes))
+        self._task = ray.remote(num_cpus=self.threads, num_gpus=int(use_gpus))(_run_on_node)
+        self._references: dict[Future[str | None], Any] = {}
+
+    def submit(self, job: Job) -> Future[str | None]:
+        reference = self._task.remote(job)
+        future = reference.future()
+        self._references[future] = reference
+        return future
+
+    def stop(self, force: bool = False) -> None:
+        for future, reference in self._references.items():
+            if not future.done():
+                self._ray.cancel(reference, force=force)
+
+    def close(self) -> None:
+        self.stop(force=True)
+
+
+@functools.cache
+def _node_worker() -> Worker:
+    return Worker()
+
+
+def _run_on_node(job: Job) -> str | None:
+    for folder in (Path(job.log).parent, Path(job.cwd)):
+        if not folder.is_dir():
+            return (
+                f"Node {socket.gethostname()} cannot see {folder}. Run the sweep from a file "
+                "system that every node mounts at the same path."
+            )
+    try:
+        return _node_worker().run(job)
+    except KeyboardInterrupt:  # How Ray cancels a task.
+        _node_worker().close(finish_round=True)
+        raise
