@@ -8,13 +8,16 @@ import tensorflow as tf
 from sketch_agg_tasks.vocabulary import PADDING, SPECIAL_TOKENS
 
 
-def build(vocabulary_size: int, embedding_size: int, lstm_size: int) -> tf.keras.Model:
+def build(
+    vocabulary_size: int, embedding_size: int, lstm_size: int, embedding_scale: float = 0.05
+) -> tf.keras.Model:
     """Maps token ids to logits. With sizes 10,000, 96 and 670 it has 4,050,748 parameters."""
     layers, tokens = tf.keras.layers, vocabulary_size + SPECIAL_TOKENS
+    initializer = tf.keras.initializers.RandomUniform(-embedding_scale, embedding_scale)
     return tf.keras.Sequential(
         [
             layers.Input((None,), dtype=tf.int32),
-            layers.Embedding(tokens, embedding_size, mask_zero=True),
+            layers.Embedding(tokens, embedding_size, initializer, mask_zero=True),
             layers.LSTM(lstm_size, return_sequences=True),
             layers.Dense(embedding_size),
             layers.Dense(tokens),

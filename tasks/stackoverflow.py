@@ -70,7 +70,9 @@ def load(config: Config) -> Task:
     from sketch_agg_tasks import lstm
 
     return Task(
-        model_fn=functools.partial(lstm.build, size, config.embedding_size, config.lstm_size),
+        model_fn=functools.partial(
+            lstm.build, size, config.embedding_size, config.lstm_size, config.embedding_scale
+        ),
         loss=lstm.loss,
         batch_loss=lstm.batch_loss,
         score=lstm.score,

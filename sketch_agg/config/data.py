@@ -85,6 +85,9 @@ class DataConfig(Settings):
     )
     sequence_length: int = setting(20, integer(1, 1000), "Words read from each row of text.")
     embedding_size: int = setting(96, integer(1, 10**4), "The width of the word embedding.")
+    embedding_scale: float = setting(
+        0.05, number(0, 100), "The embedding's first values lie within ± this."
+    )
     lstm_size: int = setting(670, integer(1, 10**4), "Units in the text model's LSTM.")
 
     def __post_init__(self) -> None:
