@@ -60,7 +60,7 @@ def parse_sweep(content: Mapping[str, Any], flags: Mapping[str, Any]) -> Sweep:
 def _axes(section: Any, place: str) -> Axes:
     if not isinstance(section, dict):
         raise ConfigError(f"{place} must hold lines such as `compression_rate: [1, 10]`.")
-    axes, sweepable = {}, Config().identity()
+    axes, sweepable = {}, {*Config().identity(), "population"}
     for name, given in section.items():
         if name in Config.names() and name not in sweepable:
             raise ConfigError(f"{name} does not change a run's result. Move it out of {place}.")

@@ -61,9 +61,9 @@ def check_points(sweep: Sweep, root: Path, measure: Measure) -> Checked:
         name = label(values, [n for n in values if n in swept] or None) or "the only point"
         try:
             layers = (sweep.shared, values, sweep.flags)
-            config = sizes.complete(resolve_config(*layers), sweep.shared | sweep.flags)
-            effect = _canonical(config)
-            folder = RunFolder(root / _folder_name(effect))
+            stated = resolve_config(*layers)
+            config = sizes.complete(stated, sweep.shared | values | sweep.flags)
+            folder = RunFolder(root / _folder_name(_canonical(config), stated.population))
             if folder in seen:
                 checked.repeats += 1
                 continue
@@ -81,20 +81,20 @@ class _Sizes:
 
     def __init__(self, measure: Measure) -> None:
         self._measure = measure
-        self._found: dict[DataConfig, dict[str, int] | SketchAggError] = {}
+        self._found: dict[tuple[DataConfig, int | None], dict[str, int] | SketchAggError] = {}
 
     def complete(self, config: Config, given: dict[str, Any]) -> Config:
         data = _data_settings(config)
         # The sizes among a task's defaults hold only for its default data and model.
-        usual = data == _usual_data_settings(config.task)
+        usual = data == _data_settings(_task_defaults(config.task))
         if all(getattr(config, name) and (usual or given.get(name)) for name in _SIZES):
             return config
-        if data not in self._found:
+        if (key := (data, config.population)) not in self._found:
             try:
-                self._found[data] = self._measure(config)
+                self._found[key] = self._measure(config)
             except SketchAggError as error:
-                self._found[data] = error
-        if isinstance(found := self._found[data], SketchAggError):
+                self._found[key] = error
+        if isinstance(found := self._found[key], SketchAggError):
             raise found
         return config.replace(**found)
 
@@ -104,8 +104,8 @@ def _data_settings(config: Config) -> DataConfig:
 
 
 @functools.cache
-def _usual_data_settings(task: str) -> DataConfig:
-    return _data_settings(resolve_config({"task": task}))
+def _task_defaults(task: str) -> Config:
+    return resolve_config({"task": task})
 
 
 def _plan(config: Config) -> Plan:
@@ -129,11 +129,13 @@ def _canonical(config: Config) -> Config:
     return config if config.noise_multiplier is None else config.replace(num_bits=plan.values.bits)
 
 
-def _folder_name(effect: Config) -> str:
+def _folder_name(effect: Config, population: int | None) -> str:
     """The main settings for people to read, then a digest of them all."""
     digest = RunFolder.of(effect.replace(output_dir=None)).path.name.rpartition("-")[2]
     symbols = SYMBOLS | {"epsilon": "eps", "seed": "seed"}
     values = {symbol: getattr(effect, name) for name, symbol in symbols.items()}
+    if population != _task_defaults(effect.task).population:
+        values["N"] = population  # The digest leaves it out, but some tasks deal their data by it.
     return (
         "".join(f"{s}{show(value)}-" for s, value in values.items() if value is not None) + digest
     )

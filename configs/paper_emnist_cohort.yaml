@@ -1,0 +1,33 @@
+# F-EMNIST, after Chen et al. (2022): Table 2, a small cohort against a large, sketched one.
+# docs/sweeps.md says how this differs from their experiment.
+task: emnist
+output_dir: runs/paper_emnist  # Shared with the other two files, so common points run once.
+
+total_rounds: 1500
+sampling: shuffle
+max_client_examples: null
+max_test_examples: null
+rounds_per_eval: 20
+
+client_learning_rate: 0.01
+client_batch_size: 20
+client_epochs: 1
+server_learning_rate: 1.0
+server_momentum: 0.9
+
+mechanism: skellam
+num_bits: 16
+num_repeats: 15
+decode_method: mean
+adaptive_clip: true
+l2_clip: 0.1
+max_dropouts: 0
+max_colluders: 0
+
+grid:
+  seed: [0, 1, 2]
+points:
+  - {clients_per_round: 100, compression_rate: 1, noise_multiplier: [0.1, 0.3, 0.5]}
+  - {clients_per_round: 1000, compression_rate: 10, noise_multiplier: 0.1}
+  - {clients_per_round: 1000, compression_rate: 40, noise_multiplier: 0.3}
+  - {clients_per_round: 1000, compression_rate: 50, noise_multiplier: 0.5}

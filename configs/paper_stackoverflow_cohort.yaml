@@ -1,0 +1,39 @@
+# Stack Overflow, after Chen et al. (2022): Table 2, a small cohort against a large, sketched one.
+# docs/sweeps.md says how this differs from their experiment.
+task: stackoverflow
+output_dir: runs/paper_stackoverflow  # Shared with the other two files, so common points run once.
+
+vocabulary_size: 10000
+sequence_length: 20
+embedding_size: 96
+embedding_scale: 0.05
+lstm_size: 670
+
+total_rounds: 1500
+sampling: shuffle
+max_client_examples: 256
+max_test_examples: 10000
+rounds_per_eval: 20
+
+client_learning_rate: 0.3
+client_batch_size: 16
+client_epochs: 1
+server_learning_rate: 1.78
+server_momentum: 0.9
+
+mechanism: skellam
+num_bits: 18
+num_repeats: 15
+decode_method: mean
+adaptive_clip: true
+l2_clip: 0.1
+max_dropouts: 0
+max_colluders: 0
+
+grid:
+  seed: [0, 1, 2]
+points:
+  - {clients_per_round: 100, compression_rate: 1, noise_multiplier: [0.1, 0.3, 0.5]}
+  - {clients_per_round: 1000, compression_rate: 10, noise_multiplier: 0.1}
+  - {clients_per_round: 1000, compression_rate: 40, noise_multiplier: 0.3}
+  - {clients_per_round: 1000, compression_rate: 50, noise_multiplier: 0.5}
