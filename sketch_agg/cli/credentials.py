@@ -1,0 +1,30 @@
+"""Usage: sketch-agg credentials --hosts=NAME (--population=N | --roster=FILE) [FLAGS]
+
+Makes a TLS credential for the server and one for each client. Give each machine its own file and
+no other, and pass it to `serve` or `join` as --credentials.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from sketch_agg.cli import display, flags
+from sketch_agg.config.network import CredentialsConfig
+from sketch_agg.errors import ConfigError
+from sketch_agg.runtime.network.credentials import write_credentials
+from sketch_agg.runtime.network.roster import numbered_roster, read_roster
+
+
+def run(argv: Sequence[str]) -> None:
+    config = flags.parse(argv, __doc__, CredentialsConfig).settings(CredentialsConfig)
+    if config.roster and config.population:
+        raise ConfigError("roster and population both name the clients. Keep one.")
+    roster = read_roster(config.roster) if config.roster else numbered_roster(config.population)
+    folder, hosts = Path(config.output_dir).expanduser(), config.hosts
+    write_credentials(folder, roster, hosts.split(",") if hosts else [], config.days)
+    reach = f"{hosts} and loopback" if hosts else "loopback only; --hosts adds names"
+    lines = {
+        "Server": f"{folder / 'server.pem'}, for {reach}",
+        "Clients": f"{len(roster):,} files, such as {folder / 'clients' / roster[0]}.pem",
+        "Valid": f"{config.days:,} days. Each file holds a private key: give it to its owner only",
+    }
+    print(display.table(lines))

@@ -1,0 +1,101 @@
+"""Usage: sketch-agg serve (--population=N | --roster=FILE) [--config=FILE] [FLAGS]
+
+Trains with real clients, each of which runs `sketch-agg join` with the same settings. The same
+command resumes a run. Here secagg is masked, and max_dropouts and max_colluders are each a tenth
+of clients_per_round, rounded up, unless they are set.
+"""
+
+import contextlib
+import hashlib
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tqdm
+
+from sketch_agg.cli import flags
+from sketch_agg.config import Config
+from sketch_agg.config.network import ServeConfig
+from sketch_agg.errors import ConfigError
+from sketch_agg.runtime.process import configure_process
+
+if TYPE_CHECKING:
+    from sketch_agg.runtime.network.listener import Listener
+    from sketch_agg.training.folder import RunFolder
+
+
+def run(argv: Sequence[str]) -> int:
+    configure_process()
+    arguments = flags.parse(argv, __doc__, ServeConfig, flags.ConfigFile, Config)
+
+    from sketch_agg.runtime.network.endpoint import Endpoint
+    from sketch_agg.training.remote_terms import resolve_remote, setting_terms
+
+    options = arguments.settings(ServeConfig)
+    endpoint = Endpoint.of(options, serving=True)
+    config, roster = resolve_remote(arguments.config, options.roster)
+    endpoint.check_free()
+
+    from sketch_agg.cli import progress
+    from sketch_agg.runtime.network.hub import Hub
+    from sketch_agg.runtime.network.listener import Listener
+    from sketch_agg.training.remote_log import NetworkLog
+    from sketch_agg.training.resolve import load_task
+
+    folder = _folder(config, roster)
+    with folder.locked():
+        folder.check_same_run(config)
+        if summary := folder.read_summary():
+            if "measured" not in summary or summary["population"] != len(roster):
+                raise ConfigError(f"{folder.path} holds another run. Set another output_dir.")
+            progress.show_result(summary, folder)
+            # The server may have died before it could tell its clients.
+            hub = Hub(roster, NetworkLog(folder).run, setting_terms(config))
+            with Listener(endpoint, hub, 0) as listener:
+                return _end(listener, summary, options)
+        task = load_task(config)
+
+        from sketch_agg.training.remote_trainer import RemoteTrainer
+
+        trainer = RemoteTrainer(config, task, folder, roster, _say)
+        with trainer.listening(endpoint, options) as listener:
+            security = "TLS" if endpoint.credential else "no TLS, so any local user may connect"
+            _show("Listening", f"{listener.endpoint} ({security}), for {len(roster):,} clients")
+            status = progress.train_to_end(trainer, task, folder, trainer.log.summary, trainer.wait)
+            return status or _end(listener, trainer.log.summary(), options)
+
+
+def _folder(config: Config, roster: Sequence[str]) -> "RunFolder":
+    from sketch_agg.training.folder import RunFolder
+
+    folder = RunFolder.of(config)
+    if config.output_dir:
+        return folder
+    digest = hashlib.sha256("\n".join(roster).encode()).hexdigest()
+    return RunFolder(Path(f"{folder.path}-served-{digest[:4]}"))
+
+
+def _end(listener: "Listener", summary: Mapping[str, Any], options: ServeConfig) -> int:
+    if summary["measured"]["client_rounds"]:
+        line = (
+            "{upload_bytes:,.0f} bytes a round; keys and shares {key_upload_bytes:,.0f} up and "
+            "{key_download_bytes:,.0f} down; the model {model_download_bytes:,.0f} down"
+        )
+        _show("Measured", line.format_map(summary["measured"]))
+    listener.dismiss_clients(0)
+    if away := listener.call(lambda: len(listener.hub.untold)):
+        _say(f"Waiting up to {options.absence_timeout:g} s to tell {away:,} absent clients.")
+        with contextlib.suppress(KeyboardInterrupt):
+            listener.dismiss_clients(options.absence_timeout)
+    return 0
+
+
+def _show(label: str, text: str) -> None:
+    from sketch_agg.cli import display
+
+    print(display.table({label: text}), flush=True)
+
+
+def _say(text: str) -> None:
+    tqdm.tqdm.write(text, sys.stderr)

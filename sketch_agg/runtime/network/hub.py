@@ -1,0 +1,153 @@
+"""The server's view of who is connected. It lives on one event loop, so it needs no locks."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from sketch_agg.runtime.network import frames
+from sketch_agg.runtime.network.frames import Kind
+from sketch_agg.secagg.messages import ProtocolError
+
+MAX_REJECTIONS = 50  # On one connection, which then ends.
+MAX_HELLOS, HELLO_WINDOW = 20, 10.0  # For each client, in so many seconds.
+_TICK = 0.1
+
+
+class TryLater(ProtocolError):
+    """A client cannot be admitted now, but may be soon."""
+
+
+class OpenRound(Protocol):
+    def receive(self, user: str, kind: Kind, body: bytes) -> None: ...
+
+    def resume(self, user: str) -> None: ...
+
+
+class Session:
+    """One connection of one client.
+
+    Attributes:
+      process: Differs after a restart, which loses the keys of an open round.
+      willing: Whether its limit on ε allows a round. None until it has accepted the terms.
+      outbox: Runs of frames to send. None ends the stream once they are sent.
+    """
+
+    def __init__(self, user: str, process: bytes) -> None:
+        self.user, self.process = user, process
+        self.willing: bool | None = None
+        self.outbox: asyncio.Queue[Sequence[bytes] | None] = asyncio.Queue()
+        self.closed = asyncio.Event()
+        self.closed_at = 0.0
+        self.rejections = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.willing is not None and not self.closed.is_set()
+
+    def send(self, *run: bytes) -> None:
+        self.outbox.put_nowait(run)
+
+
+class Hub:
+    """Attributes:
+    sessions: The latest of each client that was ever admitted.
+    untold: The clients that have not been told that training has ended.
+    """
+
+    def __init__(self, roster: Sequence[str], run: str, terms: Mapping[str, Any]) -> None:
+        self.roster = frozenset(roster)
+        self.sessions: dict[str, Session] = {}
+        self.untold = set(roster)
+        self.round: OpenRound | None = None
+        self._terms = frames.write_terms(run, terms)
+        self._finished = False
+        self._changed = asyncio.Event()
+        self._hellos: dict[str, collections.deque[float]] = {}
+
+    def admit(self, hello: bytes, certified: str | None) -> Session:
+        """`certified` is the name in the peer's certificate, or None without TLS."""
+        kind, body = frames.read(hello)
+        if kind != Kind.HELLO or len(hello) > frames.MAX_HELLO_BYTES:
+            raise ProtocolError("A session must start with a client's greeting.")
+        process = body[: frames.PROCESS_BYTES]
+        user = body[frames.PROCESS_BYTES :].decode(errors="replace")
+        if certified is not None and user != certified:
+            raise ProtocolError(
+                f"The credential is that of {certified!r}, not {user!r}. Use your own."
+            )
+        if user not in self.roster:
+            raise ProtocolError(f"{user!r} is not in the server's roster. Check --client_id.")
+        self._count_hello(user)
+        if (old := self.sessions.get(user)) and not old.closed.is_set():
+            if old.process != process:
+                raise TryLater(f"Another process is connected as {user!r}. Is --client_id right?")
+            self.close(old)
+        self.sessions[user] = session = Session(user, process)
+        session.send(self._terms)
+        if self._finished:
+            self._dismiss(session)
+        return session
+
+    def receive(self, session: Session, frame: bytes) -> None:
+        """A frame that is rejected changes nothing but its session's count of rejections."""
+        if session.closed.is_set():
+            return
+        try:
+            self._dispatch(session, *frames.read(frame))
+        except ProtocolError as error:
+            session.rejections += 1
+            session.send(frames.write(Kind.NOTICE, str(error).encode()))
+            if session.rejections >= MAX_REJECTIONS:
+                self.close(session)
+        self._changed.set()
+
+    def close(self, session: Session) -> None:
+        if not session.closed.is_set():
+            session.closed.set()
+            session.closed_at = time.monotonic()
+            self._changed.set()
+
+    def ready(self) -> dict[str, Session]:
+        return {user: session for user, session in self.sessions.items() if session.is_ready}
+
+    def finish(self) -> None:
+        """Tells every client, now or when it connects, that training has ended."""
+        self._finished = True
+        for session in self.sessions.values():
+            if not session.closed.is_set():
+                self._dismiss(session)
+
+    async def until(self, holds: Callable[[], bool], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not holds() and (left := deadline - time.monotonic()) > 0:
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), min(left, _TICK))
+
+    def _dispatch(self, session: Session, kind: Kind, body: bytes) -> None:
+        if kind == Kind.READY:
+            was_ready = session.is_ready
+            (session.willing,) = frames.unpack(frames.READY, body)
+            if self.round and not was_ready:
+                self.round.resume(session.user)
+        elif kind not in (Kind.REPLY, Kind.DECLINE) or not session.is_ready:
+            raise ProtocolError(f"A frame of the kind {kind.name} is not expected now.")
+        elif self.round is None:
+            raise ProtocolError("The message is late: no round is open.")
+        else:
+            self.round.receive(session.user, kind, body)
+
+    def _dismiss(self, session: Session) -> None:
+        session.send(frames.write(Kind.FINISHED))
+        session.outbox.put_nowait(None)
+        self.untold.discard(session.user)
+
+    def _count_hello(self, user: str) -> None:
+        times = self._hellos.setdefault(user, collections.deque(maxlen=MAX_HELLOS))
+        now = time.monotonic()
+        if len(times) == MAX_HELLOS and now - times[0] < HELLO_WINDOW:
+            raise TryLater(f"{user!r} connects too often.")
+        times.append(now)

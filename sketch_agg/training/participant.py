@@ -1,0 +1,87 @@
+"""A real client's part of a round, built from its own settings and run on its own rows."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from sketch_agg.config import Config
+from sketch_agg.errors import DataError, RoundAbandoned
+from sketch_agg.runtime.context import ExecutionContext, set_execution_context
+from sketch_agg.runtime.network import tensors
+from sketch_agg.runtime.secure import fields_of, vectors_of
+from sketch_agg.runtime.visit import Partial, Visit
+from sketch_agg.secagg.packing import Field
+from sketch_agg.secagg.parameters import choose_parameters
+from sketch_agg.training.cohort import Cohort
+from sketch_agg.training.fedavg import FedAvg
+from sketch_agg.training.resolve import load_task
+from sketch_agg.training.task import Task
+
+
+def load_own_task(config: Config, client_id: str) -> Task:
+    """The task with this client's rows and no others. The test file is the server's."""
+    if config.test_data:
+        config = config.replace(test_data=None, test_fraction=0)
+    task = load_task(config)
+    user = next(iter(task.clients), None) if config.single_user else client_id
+    if user not in task.clients or (config.single_user and len(task.clients) > 1):
+        raise DataError(
+            f"The data has {len(task.clients):,} users to train, and none is known to be "
+            f"{client_id!r}. Check --client_id and --data; --single_user takes one user's file "
+            "whatever its id."
+        )
+    return dataclasses.replace(task, clients={client_id: task.clients[user]}, test=())
+
+
+class Participant:
+    """Runs the clients' side of the same computation as `train`. A server gives it numbers only."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        set_execution_context(1, device=config.device)
+        self.fedavg = fedavg = FedAvg(config, task)
+        self._clients = task.clients
+        seats = fedavg.plan.schedule.seats
+        self.parameters = choose_parameters(seats, config.max_dropouts, config.max_colluders)
+        rehearsal = _Rehearsal()
+        with contextlib.suppress(RoundAbandoned):
+            argument = (fedavg.initial_state(), self._cohort(False, ""))
+            ExecutionContext(rehearsal).invoke(fedavg.next, argument)
+        self._visit = visit = rehearsal.visit
+        self.fields: Sequence[Field] = fields_of(visit.program, visit.stage)
+        model = tensors.to_bytes(visit.broadcast)
+        self.model_bytes = len(model)
+        self.vectors(model, False, "")  # Compiles now, so that no round waits for it.
+
+    def vectors(self, model: bytes, trains: bool, seed: str) -> list[np.ndarray]:
+        """`seed` orders the examples. The noise's key always comes from the operating system."""
+        (data,) = self._visit.arguments
+        visit = dataclasses.replace(
+            self._visit,
+            broadcast=tensors.from_bytes(model, self._visit.broadcast),
+            arguments=[dataclasses.replace(data, items=self._cohort(trains, seed))],
+        )
+        values = visit.load(0)
+        for step in visit.stage.clients:
+            visit.run_step(step, 0, values)
+        return vectors_of(visit.stage, values)
+
+    def _cohort(self, trains: bool, seed: str) -> Cohort:
+        return Cohort(
+            clients=self._clients,
+            users=list(self._clients) if trains else [],
+            seats=1,
+            no_examples=self.fedavg.model.no_examples,
+            seed=seed,
+        )
+
+
+class _Rehearsal:
+    """A backend that keeps the visit, whose broadcast has the shapes and types to expect."""
+
+    visit: Visit
+
+    def run(self, visit: Visit, clients: Sequence[int]) -> Partial:
+        self.visit = visit
+        raise RoundAbandoned("A rehearsal has no sum.")
