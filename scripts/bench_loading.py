@@ -75,7 +75,8 @@ def main() -> None:
     print(f"{'file':15}" + "".join(f"{rows:>11,} rows" for rows in sizes) + "   ratio")
     with tempfile.TemporaryDirectory() as folder:
         for name, (load, write) in FILES.items():
-            path, times = Path(folder, name), []
+            path = Path(folder, name)
+            times: list[float] = []
             for rows in sizes:
                 write(path, rows)
                 # The first load of all also imports TensorFlow.
