@@ -72,7 +72,7 @@ def _check(sweep: Sweep, root: Path) -> "Checked":
         print(f"Loading {config.task} to count its users and parameters.", file=sys.stderr)
         return measure(worker, config)
 
-    with contextlib.closing(Worker()) as worker:
+    with contextlib.closing(Worker(preload="tensorflow")) as worker:
         checked = check_points(sweep, root, load)
     reasons = set(checked.infeasible.values())
     if not checked.points and len(reasons) == 1:

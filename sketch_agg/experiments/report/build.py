@@ -10,13 +10,17 @@ from pathlib import Path
 from sketch_agg.experiments.report import canvas, compare, curves, figures, page, tables, words
 from sketch_agg.experiments.report.compare import BITS, COHORT, PRIVACY, RATE, Group, Result
 from sketch_agg.experiments.report.page import Section, element
-from sketch_agg.experiments.report.runs import FINISHED, WINDOW_ROUNDS, WRAPPED, Collection, Run
-from sketch_agg.experiments.sweep.labels import SYMBOLS, label, show, varying
+from sketch_agg.experiments.report.runs import FINISHED, WINDOW_ROUNDS, WRAPPED, Collection
+from sketch_agg.experiments.sweep.labels import SYMBOLS, show, varying
 
 PAGE = "report.html"
 MAX_FIGURES = 24  # Of each kind.
 _OPEN_FIGURES = 4
 _FIGURE_FILE = re.compile(r"(accuracy_by_(rate|noise|bits)|by_round)(_\d+)?\.(png|pdf)")
+_SYMBOLS = (
+    "z is the noise multiplier, r the compression rate, b the bits for each value sent, and n the "
+    "clients in a round. Where b is unset, each run takes the fewest bits that are safe."
+)
 _METHOD = (
     f"A run's accuracy is the mean over its evaluations in the last {WINDOW_ROUNDS} rounds, or in "
     f"the last tenth of a run shorter than {10 * WINDOW_ROUNDS:,} rounds. Figures and tables give "
@@ -45,13 +49,13 @@ def write_report(found: Collection, folder: Path, title: str, slack: float | Non
     with canvas.styled():
         sections = [*report.comparisons(), *report.cohorts(), *report.rounds()]
     if report.results:
-        rows = _rows(report.results, report.varying)
+        rows = words.table_rows(report.results, report.varying)
         sections.insert(len(sections) - 1, Section("All results", [page.table(rows)]))
     if report.warnings:
         sections.insert(0, Section("Warnings", [page.bullets(report.warnings)]))
     statuses = collections.Counter(run.status for run in found.runs)
     counts = f"Runs: {', '.join(f'{n:,} {status}' for status, n in statuses.most_common())}."
-    lead = [counts, _METHOD, _PRIVACY]
+    lead = [counts, _SYMBOLS, _METHOD, _PRIVACY]
     page.write_page(folder / PAGE, title, lead, [*sections, report.settings()])
     for path in folder.iterdir():  # An earlier report's figure would pass for one of these.
         if _FIGURE_FILE.fullmatch(path.name) and path.stem not in report.stems:
@@ -69,7 +73,7 @@ class _Report:
             self.varying = list(dict.fromkeys([*self.varying, *PRIVACY]))
         self.findings: list[str] = []
         self.stems: set[str] = set()
-        self.warnings = _warnings(found)
+        self.warnings = words.warnings(found)
         for group in compare.groups(self.results, [RATE, BITS]):
             if len(self.results) > 1 and compare.baseline(group.results) is None:
                 self.warnings.append(
@@ -110,10 +114,13 @@ class _Report:
                 for result in series
             ]
             if compared:
-                content += [element("p", self._title(group)), page.table(_rows(compared, []))]
+                content += [
+                    element("p", self._title(group)),
+                    page.table(words.table_rows(compared, [])),
+                ]
         if not content:
             return []
-        note = "At equal z, a larger cohort has a larger ε, since each user joins more rounds."
+        note = "At equal z, a larger cohort can have a larger ε, as each user joins more rounds."
         return [Section("Cohort size", [element("p", note), *content])]
 
     def rounds(self) -> list[Section]:
@@ -182,48 +189,3 @@ class _Report:
 
 def _has_line(series: list[list[Result]]) -> bool:
     return any(len(results) > 1 for results in series)
-
-
-def _rows(results: Sequence[Result], others: Sequence[str]) -> list[dict[str, str]]:
-    def number(value: float | None, form: str) -> str:
-        return "" if value is None else format(value, form)
-
-    return [
-        {
-            "z": number(result.most("noise_multiplier"), ".4g"),
-            "ε": words.epsilon([result]),
-            "n": show(result.settings[COHORT]),
-            "r": show(result.settings[RATE]),
-            **{name: show(result.settings.get(name)) for name in others if name not in SYMBOLS},
-            "Accuracy (%)": words.accuracy(result),
-            "b": show(result.most(BITS)),
-            "Bits per parameter": f"{result.bits_per_parameter:.3g}",
-            "Upload (bytes)": number(result.upload_bytes, ",.0f"),
-            "δ": number(result.most("delta"), ".3g"),
-            "Runs": str(len(result.runs)),
-        }
-        for result in results
-    ]
-
-
-def _warnings(found: Collection) -> list[str]:
-    names = varying(run.settings for run in found.runs)
-
-    def describe(run: Run) -> str:
-        shown = [name for name in names if run.settings.get(name) is not None]
-        return label(run.settings, shown) or run.name
-
-    lines = []
-    for run in found.runs:
-        progress = f"{run.facts['rounds']:,} of {show(run.settings['total_rounds'])} rounds"
-        if run.status == "unfinished":
-            lines.append(f"Unfinished after {progress}, so not compared: {describe(run)}.")
-        elif "reason" in run.facts:
-            state = run.status.capitalize()
-            lines.append(f"{state} after {progress}: {describe(run)}. {run.facts['reason']}")
-        elif run.facts.get("stopped_by_budget"):
-            lines.append(f"Ended by its privacy budget after {progress}: {describe(run)}.")
-    if waiting := sum(run.status == "not started" for run in found.runs):
-        lines.append(f"Not started: {waiting:,} of the points. {tables.FILES[0]} lists them.")
-    lines += [f"Infeasible: {name}. {reason}" for name, reason in found.infeasible.items()]
-    return lines + [f"Left out: {name}. {reason}" for name, reason in found.unreadable.items()]

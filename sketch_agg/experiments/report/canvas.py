@@ -55,9 +55,13 @@ def styled() -> Iterator[None]:
         yield
 
 
-def new_figure(title: str, panels: int = 1) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(_WIDTH_INCHES, 2.1 + 1.4 * panels), layout="constrained")
-    axes = list(figure.subplots(panels, sharex=True, squeeze=False)[:, 0])
+def new_figure(title: str, strips: int = 0) -> tuple[Figure, list[Axes]]:
+    """One panel, with `strips` lower ones under it that share its x axis."""
+    figure = Figure(figsize=(_WIDTH_INCHES, 3.5 + 1.4 * strips), layout="constrained")
+    heights = [2] + [1] * strips
+    axes = list(
+        figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights).flat
+    )
     axes[0].set_title(textwrap.fill(title, 60, max_lines=3), loc="left")
     return figure, axes
 

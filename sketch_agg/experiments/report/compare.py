@@ -100,7 +100,9 @@ def over_seeds(runs: Iterable[Run]) -> list[Result]:
     results: dict[frozenset[Any], Result] = {}
     for run in runs:
         settings = comparable_settings(run)
-        key = frozenset((settings | {BITS: settings[BITS] or run.facts.get(BITS)}).items())
+        # A tuned rate ends at another b for each seed.
+        chosen = run.facts.get(BITS) if isinstance(settings[RATE], float) else None
+        key = frozenset((settings | {BITS: settings[BITS] or chosen}).items())
         results.setdefault(key, Result(settings, [])).runs.append(run)
     return sorted(results.values(), key=lambda r: [order(r.settings[name]) for name in SYMBOLS])
 

@@ -17,7 +17,7 @@ _MOST_MARKERS = 30
 
 def by_round(results: Sequence[Result], title: str, slack: float) -> Drawing:
     """The runs of each result must share their status."""
-    figure, (accuracy, epsilon, upload) = canvas.new_figure(title, panels=3)
+    figure, (accuracy, epsilon, upload) = canvas.new_figure(title, strips=2)
     names = varying(result.settings for result in results)
     entries = []
     for index, result in enumerate(results):
@@ -30,8 +30,10 @@ def by_round(results: Sequence[Result], title: str, slack: float) -> Drawing:
         style |= {"ms": 3.5, "markevery": (index / 40, 0.2)}
         epsilon.plot(*curve(result, "epsilon"), drawstyle="steps-post", **style)
         upload.plot(*curve(result, "upload_bytes"), drawstyle="steps-post", **style)
-        name = words.name(result.settings, names) or "All seeds"
-        entries.append((line, name if status == FINISHED else f"{name} ({status})"))
+        name = words.name(result.settings, names)
+        entries.append(
+            (line, name if name and status == FINISHED else f"{name} ({status})".strip())
+        )
     accuracy.set_ylabel("Test accuracy (%)")
     epsilon.set(ylabel="ε spent", ylim=(0, None))
     if not any(len(line.get_xydata()) for line in epsilon.lines):
@@ -47,7 +49,7 @@ def by_round(results: Sequence[Result], title: str, slack: float) -> Drawing:
     upload.yaxis.set_major_formatter(ticker.EngFormatter("B"))
     upload.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     figure.align_ylabels()
-    if len(results) > 1:
+    if len(results) > 1 or results[0].runs[0].status != FINISHED:
         canvas.add_legend(figure, entries)
     findings = []
     if any(result.settings["mechanism"] == "central" for result in results):

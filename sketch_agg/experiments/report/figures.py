@@ -91,8 +91,9 @@ def accuracy_by_bits(results: Sequence[Result], title: str, slack: float) -> Dra
         entries += [(line, f"Δ = {words.percent(slack)}"), (ring, "Fewest bits")]
         findings = [
             f"The fewest bits per parameter within Δ are {best.bits_per_parameter:.3g} "
-            f"({_setting(best)}), with {best.accuracy:.2%}. The baseline ({_setting(base)}) has "
-            f"{base.accuracy:.2%} at {base.bits_per_parameter:.3g}."
+            f"({_setting(best)}, {words.guarantee([best])}), with {best.accuracy:.2%}. "
+            f"The baseline ({_setting(base)}, {words.guarantee([base])}) has {base.accuracy:.2%} "
+            f"at {base.bits_per_parameter:.3g}."
         ]
     if wrapped := [result for result in results if result.wrapped]:
         # On the axis itself, since they have no accuracy.

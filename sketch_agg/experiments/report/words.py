@@ -1,11 +1,14 @@
 """How results are written, in figures and on the page alike."""
 
 import decimal
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sketch_agg.experiments.report.compare import PRIVACY, Result
-from sketch_agg.experiments.sweep.labels import label
+from sketch_agg.experiments.report.compare import BITS, COHORT, PRIVACY, RATE, Result
+from sketch_agg.experiments.report.runs import Collection, Run
+from sketch_agg.experiments.sweep.labels import SYMBOLS, label, show, varying
+
+_NOT_PRIVATE = "not private"
 
 
 def name(settings: Mapping[str, Any], names: Iterable[str]) -> str:
@@ -30,16 +33,64 @@ def epsilon(results: Iterable[Result]) -> str:
             # Rounded up, so that the figure shown is still a bound.
             bound = decimal.Context(4, decimal.ROUND_CEILING).create_decimal(repr(max(spent)))
             return f"{float(bound):g}{suffix}"
-    return "not private" if any(result.accuracies for result in results) else "unknown"
+    return _NOT_PRIVATE
+
+
+def guarantee(results: Iterable[Result]) -> str:
+    spent = epsilon(results)
+    return spent if spent == _NOT_PRIVATE else f"ε = {spent}"
 
 
 def privacy(results: list[Result]) -> str:
     """Such as "z = 0.5 (ε = 135.2)", for results that share z or the ε that chose it."""
-    settings, spent = results[0].settings, epsilon(results)
-    if settings["noise_multiplier"] is None:
-        return name(settings, PRIVACY) + ("" if spent[-1].isdigit() else f" (spent: {spent})")
-    return f"{name(settings, PRIVACY)} ({'ε = ' if spent[0].isdigit() else ''}{spent})"
+    level, spent = name(results[0].settings, PRIVACY), guarantee(results)
+    return level if level == spent else f"{level} ({spent})"
 
 
 def percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%"
+
+
+def table_rows(results: Sequence[Result], others: Sequence[str]) -> list[dict[str, str]]:
+    def number(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    return [
+        {
+            "z": number(result.most("noise_multiplier"), ".4g"),
+            "ε": epsilon([result]),
+            "n": show(result.settings[COHORT]),
+            "r": show(result.settings[RATE]),
+            **{key: show(result.settings.get(key)) for key in others if key not in SYMBOLS},
+            "Accuracy (%)": accuracy(result),
+            "b": show(result.most(BITS)),
+            "Bits per parameter": f"{result.bits_per_parameter:.3g}",
+            "Upload (bytes)": number(result.upload_bytes, ",.0f"),
+            "δ": number(result.most("delta"), ".3g"),
+            "Runs": str(len(result.runs)),
+        }
+        for result in results
+    ]
+
+
+def warnings(found: Collection) -> list[str]:
+    names = varying(run.settings for run in found.runs)
+
+    def describe(run: Run) -> str:
+        shown = [key for key in names if run.settings.get(key) is not None]
+        return label(run.settings, shown) or run.name
+
+    lines = []
+    for run in found.runs:
+        progress = f"{run.facts['rounds']:,} of {show(run.settings['total_rounds'])} rounds"
+        if run.status == "unfinished":
+            lines.append(f"Unfinished after {progress}, so not compared: {describe(run)}.")
+        elif "reason" in run.facts:
+            state = run.status.capitalize()
+            lines.append(f"{state} after {progress}: {describe(run)}. {run.facts['reason']}")
+        elif run.facts.get("stopped_by_budget"):
+            lines.append(f"Ended by its privacy budget after {progress}: {describe(run)}.")
+    if waiting := sum(run.status == "not started" for run in found.runs):
+        lines.append(f"Not started: {waiting:,} of the points. runs.csv lists them.")
+    lines += [f"Infeasible: {key}. {reason}" for key, reason in found.infeasible.items()]
+    return lines + [f"Left out: {key}. {reason}" for key, reason in found.unreadable.items()]

@@ -36,12 +36,15 @@ def write_settings(path: Path, config: Config) -> None:
 
 
 class Worker:
-    """Runs jobs one after another, in the process of worker.py.
+    """Runs jobs one after another, in the process of worker.py, which first imports `preload`.
 
     That process is killed when the thread that started it ends, so use a long-lived thread.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, preload: str = "sketch_agg.training.trainer") -> None:
+        # -P keeps files in the working folder from shadowing libraries.
+        python = [sys.executable, "-P", "-u"]
+        self._command = [*python, "-m", f"{__package__}.worker", str(os.getpid()), preload]
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, job: Job) -> str | None:
@@ -52,8 +55,7 @@ class Worker:
             if self._process is None or self._process.poll() is not None:
                 self.close()
                 self._process = subprocess.Popen(
-                    # -P keeps files in the working folder from shadowing libraries.
-                    [sys.executable, "-P", "-u", "-m", f"{__package__}.worker", str(os.getpid())],
+                    self._command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=output,

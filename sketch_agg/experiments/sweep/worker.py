@@ -18,12 +18,12 @@ from sketch_agg.runtime.process import configure_process
 _PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 
 
-def serve(parent: int) -> None:
+def serve(parent: int, preload: str) -> None:
     _die_with(parent)
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # No stray print may pass for an answer.
     configure_process()
-    importlib.import_module("sketch_agg.training.trainer")
+    importlib.import_module(preload)
     for line in sys.stdin:
         print(_fork(json.loads(line)), file=answers, flush=True)
 
@@ -56,4 +56,4 @@ def _die_with(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    serve(int(sys.argv[1]), sys.argv[2])
