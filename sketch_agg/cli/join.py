@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sketch_agg.cli import flags
 from sketch_agg.config import Config
@@ -19,6 +19,7 @@ from sketch_agg.runtime.process import configure_process
 
 if TYPE_CHECKING:
     from sketch_agg.runtime.network.credentials import Credential
+    from sketch_agg.runtime.network.frames import Terms
     from sketch_agg.training.remote_budget import ClientBudget
 
 _say = functools.partial(print, file=sys.stderr, flush=True)
@@ -48,7 +49,9 @@ def run(argv: Sequence[str]) -> int:
 
     check_guarantee(config, options.max_epsilon)
     link, terms = Link(endpoint, client_id, _say), setting_terms(config)
-    link.probe(lambda _, theirs: check_terms(terms, theirs))
+    if link.probe(lambda theirs: check_terms(terms, theirs.settings)):
+        print(display.table({"Done": "training has already ended"}))
+        return 0
     with locked_ledger(_ledger_path(options, config, client_id)) as journal:
         from sketch_agg.training.participant import Participant, load_own_task
 
@@ -63,9 +66,9 @@ def run(argv: Sequence[str]) -> int:
         }
         print(display.table(lines), flush=True)
 
-        def accept(run: str, theirs: dict[str, Any]) -> None:
-            check_terms(terms, theirs)
-            budget.enter(run)
+        def accept(theirs: "Terms") -> None:
+            check_terms(terms, theirs.settings)
+            budget.enter(theirs.run)
 
         def report() -> None:
             rest = "" if budget.allows_round() else " From now on it sends noise only."

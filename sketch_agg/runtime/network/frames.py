@@ -4,7 +4,7 @@ import enum
 import json
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sketch_agg.runtime.network.roster import MAX_ID_BYTES
 from sketch_agg.secagg.messages import ROUND_ID_BYTES, ProtocolError
@@ -27,7 +27,7 @@ class Kind(enum.IntEnum):
     REPLY = 3  # A SecAgg+ reply.
     DECLINE = 4  # The id of a round that it leaves.
     # From the server.
-    TERMS = 5  # JSON: the run's id and settings.
+    TERMS = 5  # JSON.
     SEAT = 6
     MODEL = 7  # A piece of the round's tensors.
     REQUEST = 8  # A SecAgg+ request.
@@ -36,8 +36,10 @@ class Kind(enum.IntEnum):
     FINISHED = 11
 
 
-class VersionError(ProtocolError):
-    """The peer speaks another version, so no later frame will be understood either."""
+class Terms(NamedTuple):
+    run: str  # Random, and the same when the server resumes.
+    settings: Mapping[str, Any]
+    ended: bool = False
 
 
 def write(kind: Kind, body: bytes = b"") -> bytes:
@@ -48,7 +50,7 @@ def read(frame: bytes) -> tuple[Kind, bytes]:
     if len(frame) < HEADER_BYTES:
         raise ProtocolError("The frame is cut short.")
     if frame[0] != VERSION:
-        raise VersionError(
+        raise ProtocolError(
             f"The frame has transport version {frame[0]}, not {VERSION}. "
             "Run the same release of sketch-agg on both sides."
         )
@@ -64,18 +66,18 @@ def unpack(layout: struct.Struct, body: bytes) -> tuple[Any, ...]:
     return layout.unpack(body)
 
 
-def write_terms(run: str, terms: Mapping[str, Any]) -> bytes:
-    return write(Kind.TERMS, json.dumps({"run": run, "terms": terms}).encode())
+def write_terms(terms: Terms) -> bytes:
+    return write(Kind.TERMS, json.dumps(terms._asdict()).encode())
 
 
-def read_terms(body: bytes) -> tuple[str, dict[str, Any]]:
+def read_terms(body: bytes) -> Terms:
     try:
         content = json.loads(body)
     except (ValueError, RecursionError):
         content = None
     match content:
-        case {"run": str(run), "terms": dict(terms)} if len(run) <= 64:
-            return run, terms
+        case {"run": str(run), "settings": dict(settings), "ended": bool(ended)} if len(run) <= 64:
+            return Terms(run, settings, ended)
     raise ProtocolError("The server's terms cannot be read. Check that --address is its address.")
 
 

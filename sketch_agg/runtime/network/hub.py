@@ -62,8 +62,7 @@ class Hub:
         self.sessions: dict[str, Session] = {}
         self.untold = set(roster)
         self.round: OpenRound | None = None
-        self._terms = frames.write_terms(run, terms)
-        self._finished = False
+        self._terms = frames.Terms(run, terms)
         self._changed = asyncio.Event()
         self._hellos: dict[str, collections.deque[float]] = {}
 
@@ -86,8 +85,8 @@ class Hub:
                 raise TryLater(f"Another process is connected as {user!r}. Is --client_id right?")
             self.close(old)
         self.sessions[user] = session = Session(user, process)
-        session.send(self._terms)
-        if self._finished:
+        session.send(frames.write_terms(self._terms))
+        if self._terms.ended:
             self._dismiss(session)
         return session
 
@@ -115,10 +114,9 @@ class Hub:
 
     def finish(self) -> None:
         """Tells every client, now or when it connects, that training has ended."""
-        self._finished = True
-        for session in self.sessions.values():
-            if not session.closed.is_set():
-                self._dismiss(session)
+        self._terms = self._terms._replace(ended=True)
+        for session in self.ready().values():
+            self._dismiss(session)
 
     async def until(self, holds: Callable[[], bool], timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -131,7 +129,9 @@ class Hub:
         if kind == Kind.READY:
             was_ready = session.is_ready
             (session.willing,) = frames.unpack(frames.READY, body)
-            if self.round and not was_ready:
+            if self._terms.ended:
+                self._dismiss(session)
+            elif self.round and not was_ready:
                 self.round.resume(session.user)
         elif kind not in (Kind.REPLY, Kind.DECLINE) or not session.is_ready:
             raise ProtocolError(f"A frame of the kind {kind.name} is not expected now.")

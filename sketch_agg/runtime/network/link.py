@@ -14,7 +14,7 @@ import grpc
 from sketch_agg.errors import ConfigError, SketchAggError
 from sketch_agg.runtime.network import frames
 from sketch_agg.runtime.network.endpoint import GRPC_OPTIONS, METHOD, Endpoint
-from sketch_agg.runtime.network.frames import Kind
+from sketch_agg.runtime.network.frames import Kind, Terms
 from sketch_agg.runtime.network.hub import MAX_REJECTIONS, TryLater
 from sketch_agg.runtime.network.member import Member
 from sketch_agg.secagg.messages import ProtocolError, request_sizes
@@ -22,8 +22,8 @@ from sketch_agg.secagg.messages import ProtocolError, request_sizes
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _PROBE_TIMEOUT = 2.0
 
-# Takes the run's id and the server's terms, and raises unless this client accepts them.
-Accept = Callable[[str, dict[str, Any]], None]
+# Raises unless this client accepts the server's terms.
+Accept = Callable[[Terms], None]
 
 
 @contextlib.contextmanager
@@ -59,14 +59,19 @@ class Link:
         process = os.urandom(frames.PROCESS_BYTES)
         self._hello = frames.write(Kind.HELLO, process + client_id.encode())
 
-    def probe(self, accept: Accept) -> None:
-        """One try, so that a wrong id, credential or setting shows before the slow start-up."""
+    def probe(self, accept: Accept) -> bool:
+        """Whether the server says that training has ended.
+
+        It tries once, so that a wrong id, credential or setting shows before the slow start-up.
+        """
         try:
             with open_stream(self._endpoint, frames.PIECE_BYTES, _PROBE_TIMEOUT) as (send, inbox):
                 send(self._hello)
-                accept(*self._read_terms(inbox))
+                accept(terms := self._read_terms(inbox))
+                return terms.ended
         except (grpc.RpcError, TryLater) as error:
             self._check_curable(error)
+            return False
 
     def take_part(self, member: Member, accept: Accept, retry_timeout: float | None = None) -> None:
         """Returns when the server says that training has ended."""
@@ -79,7 +84,7 @@ class Link:
             try:
                 with open_stream(self._endpoint, limit) as (send, inbox):
                     send(self._hello)
-                    accept(*self._read_terms(inbox))
+                    accept(self._read_terms(inbox))
                     self._say(f"Connected to {self._endpoint}.")
                     pause, said, down_since = _FIRST_PAUSE, "", None
                     return self._converse(member, send, inbox)
@@ -95,7 +100,7 @@ class Link:
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _read_terms(self, inbox: Iterator[bytes]) -> tuple[str, dict[str, Any]]:
+    def _read_terms(self, inbox: Iterator[bytes]) -> Terms:
         if (frame := next(inbox, None)) is None:
             raise TryLater(self._no_answer())
         kind, body = frames.read(frame)
@@ -133,9 +138,7 @@ class Link:
     def _check_curable(self, error: Any) -> None:
         # gRPC gives a server that is down and one that cannot be trusted the same status code.
         details = (error.details() or "").lower() if isinstance(error, grpc.RpcError) else ""
-        if any(
-            sign in details for sign in ("certificate_verify_failed", "verification", "peer name")
-        ):
+        if any(sign in details for sign in ("certificate", "hostname verification", "peer name")):
             raise ConfigError(
                 f"The certificate of {self._endpoint} does not fit this client's credentials. Use "
                 "files from one run of `sketch-agg credentials`, with that host in its --hosts."

@@ -99,7 +99,8 @@ class Listener:
         return server
 
     async def _stop(self, server: grpc.aio.Server) -> None:
-        await server.stop(None if self.hub.untold == self.hub.roster else _STOP_GRACE)
+        has_last_words = self.hub.untold != self.hub.roster
+        await server.stop(_STOP_GRACE if has_last_words else None)
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=_STOP_GRACE)
 
@@ -130,7 +131,8 @@ class Listener:
 
         tasks = [asyncio.create_task(work) for work in (take(), give(), session.closed.wait())]
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
         finally:
             self.hub.close(session)
             for task in tasks:

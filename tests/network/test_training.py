@@ -1,0 +1,98 @@
+import contextlib
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+from network.rig import in_thread
+
+from sketch_agg.config.network import ServeConfig
+from sketch_agg.errors import ConfigError, DataError
+from sketch_agg.runtime.network.endpoint import Endpoint
+from sketch_agg.runtime.network.link import Link
+from sketch_agg.runtime.network.member import Member
+from sketch_agg.training import checkpoint
+from sketch_agg.training.folder import RunFolder
+from sketch_agg.training.participant import Participant, load_own_task
+from sketch_agg.training.remote_budget import ClientBudget, locked_ledger
+from sketch_agg.training.remote_terms import check_terms, model_terms, setting_terms
+from sketch_agg.training.remote_trainer import RemoteTrainer
+from sketch_agg.training.resolve import load_task, resolve_config
+from sketch_agg.training.trainer import Trainer
+
+# With no noise, a fine grid and one batch for each user, only rounding is left to chance.
+SETTINGS = {
+    "task": "classify",
+    "classes": "no,yes",
+    "hidden_size": 4,
+    "population": 3,
+    "clients_per_round": 2,
+    "total_rounds": 6,
+    "noise_multiplier": 0,
+    "num_bits": 24,
+    "compression_rate": 2,
+    "client_learning_rate": 0.5,
+    "secagg": "masked",
+}
+
+
+def folder_at(path):
+    path.mkdir()
+    return RunFolder(path)
+
+
+def test_real_clients_with_their_own_files_train_the_model_that_simulation_does(tables):
+    config = resolve_config(SETTINGS, {"test_data": tables / "test.csv"})
+    pooled = config.replace(data=tables / "all.csv")
+    simulation = Trainer(pooled, load_task(pooled), simulated := folder_at(tables / "simulated"))
+    while simulation.step():
+        pass
+    served = folder_at(tables / "served")
+    server = RemoteTrainer(config, load_task(config), served, list("012"), print)
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(server.listening(Endpoint("127.0.0.1", 0), ServeConfig()))
+        assert not server.wait(lambda: True)
+        assert len(served.ledger.read_text().splitlines()) == 1  # Its header: nothing is charged.
+        clients, budgets = [], []
+        for user in "012":
+            own = config.replace(data=tables / f"{user}.csv", single_user=True, test_data="absent")
+            participant = Participant(own, load_own_task(own, user))
+            journal = stack.enter_context(locked_ledger(tables / f"ledger-{user}"))
+            budgets.append(ClientBudget(journal, participant.fedavg.plan, math.inf))
+            terms = setting_terms(own) | model_terms(participant.fedavg)
+            link = Link(listener.endpoint, user, print)
+            link.probe(lambda theirs, ours=terms: check_terms(ours, theirs.settings))
+            member = Member(participant, budgets[-1], print)
+            clients.append(in_thread(link.take_part, member, lambda *_: None, 30))
+        while server.wait(lambda: False) and server.step():
+            pass
+        listener.dismiss_clients(0)
+        assert [client.result(60) for client in clients] == [None] * 3
+
+        model = participant.fedavg.model
+        model.task = dataclasses.replace(model.task, notes={"classes": ["yes", "no"]})
+        with pytest.raises(ConfigError, match="data's classes"):
+            check_terms(model_terms(participant.fedavg), terms)
+
+    assert [budget.rounds for budget in budgets] == [4, 4, 4]
+    assert server.log.summary()["measured"]["upload_bytes"] == server.plan.upload_bytes
+    real, expected = (checkpoint.load_latest(f.checkpoints) for f in (served, simulated))
+    assert real.rounds == 6 and np.abs(expected.arrays["momentum.0"]).max() > 0.01
+    for name, array in expected.arrays.items():
+        if name.startswith(("weights", "momentum")):
+            np.testing.assert_allclose(real.arrays[name], array, atol=1e-3)
+
+    noise_only = participant.vectors(
+        np.ones(participant.model_bytes // 4, "f").tobytes(), False, ""
+    )
+    assert [vector.any() for vector in noise_only] == [False, False, True]  # Only the headcount.
+
+
+def test_a_client_keeps_only_its_own_rows_of_a_shared_file(tables):
+    config = resolve_config(SETTINGS, {"data": tables / "all.csv", "test_fraction": 0})
+    task = load_own_task(config, "1")
+    assert list(task.clients) == ["1"] and not list(task.test)
+    rows = np.loadtxt(tables / "1.csv", "f", delimiter=",", skiprows=1, usecols=(0, 1))
+    assert sorted(task.clients["1"][0].tolist()) == sorted(rows.tolist())
+    with pytest.raises(DataError, match="--client_id"):
+        load_own_task(config, "7")
