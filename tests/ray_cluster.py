@@ -14,6 +14,7 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this has nodes on Linux too take 127.0.0.1 and not look for a route out.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_worker_niceness": "0",  # Else workers starve beside any other busy process.
 }
 _NOTICE_DEAD_NODES_SOON = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
 
@@ -23,8 +24,8 @@ def has_only_loopback():
 
 
 @contextlib.contextmanager
-def local_cluster(nodes=2):
-    """A `ray.cluster_utils.Cluster` with one CPU on each node. Nothing is connected to it yet."""
+def local_cluster(nodes=2, cpus=1):
+    """A `ray.cluster_utils.Cluster` with `cpus` on each node. Nothing is connected to it yet."""
     if not has_only_loopback():
         raise RuntimeError("Ray listens on every interface. Run this through scripts/loopback.")
     # Not pytest's folder, whose path is too long for a Unix socket.
@@ -42,9 +43,11 @@ def local_cluster(nodes=2):
             # usage reporting off.
             Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
             with mock.patch.dict(os.environ, HOME=folder):
-                cluster.add_node(include_dashboard=False, _system_config=_NOTICE_DEAD_NODES_SOON)
+                cluster.add_node(
+                    num_cpus=cpus, include_dashboard=False, _system_config=_NOTICE_DEAD_NODES_SOON
+                )
             for _ in range(nodes - 1):
-                cluster.add_node()
+                cluster.add_node(num_cpus=cpus)
             yield cluster
         finally:
             ray.shutdown()

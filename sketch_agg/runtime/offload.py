@@ -1,8 +1,8 @@
 """Moves a step's XLA programs to a device that can run nothing else, such as a TPU core.
 
 Placing the whole step there would compile all of it as one program, anew for each number of
-examples that a client has. So the loop over batches stays on the host, and TensorFlow puts the
-model's variables beside the programs that use them.
+examples that a client has. So the loop over batches stays on the host. The model's variables
+move too, since a program can use only those on its own device.
 """
 
 import copy
@@ -30,7 +30,8 @@ def offload(step: Step, device: str | None) -> Step:
     functions = _copies.setdefault(graph, {})
     if device not in functions:
         graph_def = copy.deepcopy(graph.graph_def)
-        for node in filter(is_xla_call, all_nodes(graph_def)):
-            node.device = device
+        for node in all_nodes(graph_def):
+            if is_xla_call(node) or node.op == "VarHandleOp":
+                node.device = device
         functions[device] = graph.edited(graph_def)
     return dataclasses.replace(step, function=lambda inputs: functions[device](*inputs))

@@ -1,0 +1,141 @@
+"""Training over Ray. The tests that do not take `ray_cluster` start no cluster."""
+
+import os
+import pickle
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sketch_agg import Config, install
+from sketch_agg.errors import ConfigError, DataError, InstallError
+from sketch_agg.runtime import actor, cluster
+from sketch_agg.training import checkpoint
+from sketch_agg.training.backends import Placement
+from sketch_agg.training.cohort import PortableCohort
+from sketch_agg.training.folder import RunFolder
+from sketch_agg.training.resolve import load_task
+from sketch_agg.training.source import Source
+from sketch_agg.training.trainer import Trainer
+
+USERS = 48
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent)
+    (tmp_path / "driver").write_text(str(os.getpid()))
+    return Config(
+        task="fragile_task:load",
+        data=tmp_path,
+        clients_per_round=USERS,
+        noise_multiplier=0.5,
+        compression_rate=4,
+        adaptive_clip=True,
+        client_batch_size=4,
+        repeatable_noise=True,
+    )
+
+
+def start(config, name):
+    folder = RunFolder(Path(config.data, name))
+    folder.path.mkdir()
+    return Trainer(config, load_task(config), folder), folder
+
+
+def next_state(trainer, folder):
+    assert trainer.step()["survivors"] == USERS
+    arrays = checkpoint.load_latest(folder.checkpoints).arrays
+    return {name: array.tobytes() for name, array in arrays.items()}
+
+
+def take_reads(folder):
+    """The process and the user of each look-up on a worker since the last call."""
+    reads = [line.split() for line in (folder / "reads").read_text().splitlines()]
+    (folder / "reads").unlink()
+    return [pid for pid, _ in reads], [user for _, user in reads]
+
+
+def test_ray_gives_the_same_model_even_if_a_worker_is_killed(ray_cluster, config, tmp_path, caplog):
+    local = start(config, "local")
+    expected = [next_state(*local) for _ in range(3)]
+    assert expected[0] != expected[1] != expected[2]
+    trainer, folder = start(config.replace(ray_address=ray_cluster.address), "ray")
+    try:
+        assert trainer.placement.description == "CPUs of 2 Ray nodes; clients run 2 at a time"
+        take_reads(tmp_path)
+        assert next_state(trainer, folder) == expected[0]
+        pids, users = take_reads(tmp_path)
+        assert len(set(pids)) == 2
+        assert sorted(map(int, users)) == list(range(USERS))
+
+        (tmp_path / "kill at 20").touch()
+        assert next_state(trainer, folder) == expected[1]
+        assert take_reads(tmp_path)[1].count("20") == 2
+        assert "Lost the Ray worker" in caplog.text
+        assert next_state(trainer, folder) == expected[2]
+
+        (tmp_path / "stale").touch()
+        with pytest.raises(DataError, match=r"other data on .* than on the driver"):
+            trainer.step()
+    finally:
+        trainer.placement.close()
+
+
+def test_a_cohort_travels_without_its_data(config):
+    clients = {"1": (np.ones((10_000, 6, 6, 1), np.float32), np.ones(10_000, np.int32))}
+    blank = tuple(part[:0].copy() for part in clients["1"])
+    cohort = PortableCohort(
+        source=Source(config, clients),
+        clients=clients,
+        users=["1"],
+        seats=2,
+        no_examples=blank,
+        seed="seed",
+    )
+    assert len(pickle.dumps(cohort.loader(0))) < 5000
+    with pytest.raises(DataError, match="Client '1' has other data"):
+        cohort.loader(0)()
+    assert cohort.loader(1)().inputs.shape == (0, 6, 6, 1)
+
+
+def test_a_worker_without_the_files_says_so(config):
+    source = Source(config.replace(data=Path(config.data, "missing")), load_task(config).clients)
+    with pytest.raises(DataError, match=r"cannot load the task.*same paths.*missing"):
+        source.trial()()
+
+
+def test_a_worker_of_another_version_is_refused():
+    with pytest.raises(InstallError, match="same versions"):
+        actor.Actor().start(actor.versions() | {"protocol": "0"}, 1, None, "auto", [])
+
+
+@pytest.mark.parametrize("setting", [{"secagg": "masked"}, {"tpu": "local"}])
+def test_what_cannot_run_on_ray_is_refused(config, setting):
+    with pytest.raises(ConfigError, match=rf"{next(iter(setting))}.*ray_address"):
+        Placement(config.replace(ray_address="auto", **setting), load_task(config))
+
+
+def test_a_missing_extra_names_the_cure(monkeypatch):
+    monkeypatch.setattr(install.importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(InstallError, match=r"pip install .*ray"):
+        cluster.connect("auto")
+
+
+@pytest.fixture
+def not_joined(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("ray"), "is_initialized", lambda: False)
+
+
+@pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:10001", "127.0.0.1", "head:port"])
+def test_a_malformed_address_is_refused(not_joined, address):
+    with pytest.raises(ConfigError, match=r"cannot be .*HOST:PORT"):
+        cluster.connect(address)
+
+
+def test_an_address_that_does_not_answer_is_refused(not_joined):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(ConfigError, match=r"Cannot join .*refused.*ray start --head"):
+            cluster.connect(f"127.0.0.1:{deaf.getsockname()[1]}")

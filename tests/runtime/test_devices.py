@@ -1,0 +1,225 @@
+"""What can be checked of GPUs and TPUs on a machine that has neither."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework import kernels
+
+from sketch_agg import Task
+from sketch_agg.codec.codec import Codec
+from sketch_agg.errors import ConfigError
+from sketch_agg.runtime import devices
+from sketch_agg.runtime.context import program_of
+from sketch_agg.runtime.devices import Device, find_devices
+from sketch_agg.runtime.graph import all_nodes
+from sketch_agg.runtime.offload import is_xla_call
+from sketch_agg.runtime.threads import Threads, default_count
+from sketch_agg.training.client import sgd_step
+from sketch_agg.training.fedavg import FedAvg
+from sketch_agg.training.model import Model
+from sketch_agg.training.resolve import resolve_config
+from sketch_agg_tasks import cnn
+
+CPUS = ["CPU:0", "CPU:1", "CPU:2"]
+RANDOM = np.random.default_rng(0)
+BATCH = (RANDOM.random((2, 28, 28, 1), np.float32), np.array([7, 61], np.int32))
+
+
+def emnist_task(model_fn=cnn.build):
+    return Task(model_fn=model_fn, loss=None, batch_loss=cnn.batch_loss, clients={}, test=[BATCH])
+
+
+@pytest.fixture(scope="module")
+def emnist():
+    return FedAvg(resolve_config({"task": "emnist"}), emnist_task())
+
+
+@pytest.fixture(scope="module")
+def probe():
+    script = Path(__file__).with_name("device_probe.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def places(run, name):
+    """The devices that ran variables, or the XLA programs with this in their name."""
+    found = (v for function in run["functions"] for k, v in function.items() if name in k)
+    return sorted({device for names in found for device in names})
+
+
+@pytest.mark.parametrize("part", ["variable", "_step", "_compress", "_quantize"])
+def test_clients_run_on_every_device_by_default(probe, part):
+    assert places(probe["default"], part) == CPUS
+
+
+def test_a_step_keeps_to_one_device(probe):
+    for function in probe["default"]["functions"]:
+        assert len({device for names in function.values() for device in names}) <= 1
+
+
+def test_an_xla_device_gets_the_step_and_the_sketch_but_not_the_noise(probe):
+    for part in ("variable", "_step", "_compress"):
+        assert places(probe["xla"], part) == ["XLA_CPU:0"]
+    assert places(probe["xla"], "_quantize") == ["CPU:0"]
+
+
+def test_devices_do_not_change_the_model(probe):
+    assert probe["one"]["weights"] == probe["several"]["weights"] == probe["xla"]["weights"]
+    assert probe["one"]["weights"] != probe["default"]["weights"]
+
+
+def test_the_description_names_each_device(probe):
+    assert probe["description"] == "CPU:0, CPU:1, CPU:2; clients run 6 at a time"
+
+
+def outside_xla(graph_def):
+    functions = {function.signature.name: function for function in graph_def.library.function}
+    waiting = list(graph_def.node)
+    while waiting:
+        yield (node := waiting.pop())
+        for attr in () if is_xla_call(node) else node.attr.values():
+            for name in (callee.name for callee in (attr.func, *attr.list.func)):
+                waiting += functions.pop(name).node_def if name in functions else []
+
+
+def has_gpu_kernel(node):
+    def allows(constraint):
+        attr = node.attr[constraint.name]
+        return set(attr.list.type or [attr.type]) <= set(constraint.allowed_values.list.type)
+
+    return any(
+        kernel.device_type in ("GPU", "DEFAULT") and all(map(allows, kernel.constraint))
+        for kernel in kernels.get_registered_kernels_for_op(node.op).kernel
+    )
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="needs TensorFlow's CUDA build")
+@pytest.mark.parametrize("mechanism", ["gaussian", "skellam"])
+def test_every_op_of_an_emnist_client_has_a_gpu_kernel(emnist, mechanism):
+    if mechanism != emnist.config.mechanism:
+        emnist = FedAvg(emnist.config.replace(mechanism=mechanism), emnist_task())
+    stage = program_of(emnist.next).stages[0]
+    graphs = [step.function for step in (*stage.shared, *stage.clients)]
+    # The runtime never runs the graph that draws a key, which reads a file and so needs the host.
+    (key,) = (graph for graph in graphs if graph.is_key)
+    assert not all(map(has_gpu_kernel, outside_xla(key.graph_def)))
+    graph_defs = [graph.graph_def for graph in graphs if graph is not key]
+    nodes = [node for graph_def in graph_defs for node in outside_xla(graph_def)]
+    assert "Conv2DBackpropFilter" in {node.op for node in nodes}
+    assert {node.op for node in nodes if not has_gpu_kernel(node)} == set()
+    assert not any(node.device for graph_def in graph_defs for node in all_nodes(graph_def))
+
+
+def test_only_the_noise_of_an_emnist_client_needs_float64(emnist):
+    steps = program_of(emnist.next).stages[0].clients
+    (graph,) = (step.function for step in steps if step.function.has_float64)
+    assert "Erfinv" in {node.op for node in all_nodes(graph.graph_def)}
+
+
+def test_xla_compiles_the_emnist_step_and_gives_the_same_update(emnist):
+    def without_dropout():  # XLA draws other masks from the same seed.
+        model = cnn.build()
+        for layer in model.layers:
+            if isinstance(layer, tf.keras.layers.Dropout):
+                layer.rate = 0
+        return model
+
+    def update(model_fn, tpu):
+        model = Model(emnist_task(model_fn), seed=1)
+        before = model.keras.get_weights()
+        step = sgd_step(model, emnist.config.replace(tpu=tpu, client_learning_rate=1))
+        if tpu:
+            assert "convolution" in step.experimental_get_compiler_ir(*map(tf.constant, BATCH))()
+        step(*map(tf.constant, BATCH))
+        pairs = zip(model.keras.get_weights(), before, strict=True)
+        return np.concatenate([np.ravel(new - old) for new, old in pairs])
+
+    plain = update(without_dropout, None)
+    np.testing.assert_allclose(update(without_dropout, "local"), plain, atol=1e-5)
+    assert 0.1 < np.linalg.norm(update(cnn.build, "local")) / np.linalg.norm(plain) < 10
+
+
+def test_xla_compiles_the_emnist_encoder_and_gives_the_same_sketch(emnist):
+    codec = Codec(emnist.plan)
+    update = tf.constant(RANDOM.normal(size=emnist.model.num_parameters), tf.float32)
+    arguments = (update, tf.constant(0.1), codec.public(tf.constant(3, tf.int64)))
+    assert "f64" not in codec.compress.experimental_get_compiler_ir(*arguments)()
+    plain = codec.compress.python_function(*arguments)
+    for compiled, expected in zip(codec.compress(*arguments), plain, strict=True):
+        np.testing.assert_allclose(compiled, expected, atol=1e-5)
+
+
+@pytest.fixture
+def two_gpus():
+    """TensorFlow's device configuration, as on such a machine."""
+    with mock.patch.object(devices.tf, "config") as config:
+        config.get_visible_devices.return_value = ["first", "second"]
+        config.list_logical_devices.side_effect = lambda kind: [
+            Device(f"/device:{kind}:{i}") for i in range(1 + (kind != "CPU"))
+        ]
+        yield config
+
+
+def test_every_gpu_is_used_with_memory_growth_set_first(two_gpus):
+    assert [device.label for device in find_devices()] == ["GPU:0", "GPU:1"]
+    assert two_gpus.mock_calls[1:] == [
+        mock.call.experimental.set_memory_growth("first", True),
+        mock.call.experimental.set_memory_growth("second", True),
+        mock.call.list_logical_devices("GPU"),
+    ]
+
+
+def test_gpus_are_used_even_if_tensorflow_has_started(two_gpus):
+    two_gpus.experimental.set_memory_growth.side_effect = RuntimeError
+    assert [device.label for device in find_devices("gpu")] == ["GPU:0", "GPU:1"]
+
+
+def test_device_cpu_hides_the_gpus(two_gpus):
+    assert find_devices("CPU") == (Device("/device:CPU:0"),)
+    two_gpus.set_visible_devices.assert_called_once_with([], "GPU")
+
+
+def test_device_gpu_without_one_is_refused(two_gpus):
+    two_gpus.get_visible_devices.return_value = []
+    with pytest.raises(ConfigError, match="sees no GPU"):
+        find_devices("gpu")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [(("cuda", None), "one of auto"), (("gpu", "local"), "Keep one")]
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        find_devices(*settings)
+
+
+def test_a_tpu_is_started_once_and_each_core_is_used(two_gpus):
+    with (
+        mock.patch.object(devices.tf.distribute.cluster_resolver, "TPUClusterResolver"),
+        mock.patch.object(devices.tf.tpu.experimental, "initialize_tpu_system") as initialize,
+    ):
+        initialize.side_effect = [tf.errors.NotFoundError(None, None, "No TPUs found."), None]
+        with pytest.raises(ConfigError, match="Cannot start the TPU 'mock': No TPUs found"):
+            find_devices(tpu="mock")
+        cores = tuple(Device("/device:CPU:0", f"/device:TPU:{i}") for i in range(2))
+        assert find_devices(tpu="mock") == find_devices(tpu="mock") == cores
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "cores", "threads"),
+    [("CPU", 1, 64, 64), ("GPU", 2, 64, 8), ("GPU", 8, 2, 8), ("GPU", 1, 2, 2)],
+)
+def test_no_device_is_idle_or_crowded(kind, count, cores, threads):
+    assert default_count([Device(f"/device:{kind}:{i}") for i in range(count)], cores) == threads
+
+
+def test_the_description_leaves_out_devices_that_get_no_thread():
+    gpus = [Device(f"/device:GPU:{i}") for i in range(4)]
+    assert Threads(2, gpus).description == "GPU:0, GPU:1; clients run 2 at a time"
