@@ -45,7 +45,7 @@ def sampled_gaussian_epsilon(multiplier: float, rate: float, rounds: int, delta:
     bound = min(float(by_rdp), gaussian_epsilon(multiplier, rounds, delta))
     if delta < _PLD_LEAST_DELTA or multiplier < _PLD_LEAST_MULTIPLIER:
         return bound
-    interval = max(bound / math.sqrt(rounds) / 200, 1e-3 / multiplier)
+    interval = max(bound / math.sqrt(rounds) / 200, 2.5e-4 / multiplier)
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=interval)
     return min(bound, float(accountant.compose(event, rounds).get_epsilon(delta)))
 

@@ -31,7 +31,7 @@ def to_python(tensors: Iterator[tf.Tensor], type_: tff.Type) -> Any:
 
 
 def elements(sequence: tf.Tensor, type_: tff.SequenceType) -> Iterator[list[tf.Tensor]]:
-    specs = tff.types.type_to_tf_tensor_specs(type_.element)
+    specs = nest([tensor_spec(t) for t in tff.structure.flatten(type_.element)], type_.element)
     for element in tf.data.experimental.from_variant(sequence, specs):
         yield [leaf for leaf, _ in leaves(element, type_.element)]
 

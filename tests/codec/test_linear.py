@@ -1,0 +1,90 @@
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from sketch_agg.codec import clip, rotate, sketch
+from sketch_agg.codec.compile import compiled
+from sketch_agg.codec.decode import decode
+from sketch_agg.codec.signs import draw_signs
+from sketch_agg.plan.shape import SketchShape, rotation_factors
+
+
+def seed(number):
+    return tf.constant([7, number], tf.int64)
+
+
+def dense(hashes, shape):
+    """The sketch matrix, entry by entry."""
+    signs, shifts = hashes.signs.numpy(), hashes.shifts.numpy()
+    matrix = np.zeros((shape.rows, shape.width, shape.dimension))
+    for row in range(shape.rows):
+        for column in range(shape.dimension):
+            block, place = divmod(column, shape.width)
+            bucket = (place - shifts[block, row]) % shape.width
+            matrix[row, bucket, column] = -1 if signs[block, row, bucket] < 0 else 1
+    return matrix / math.sqrt(shape.rows)
+
+
+@settings(max_examples=12)
+@given(st.integers(10, 60), st.integers(1, 4), st.integers(1, 9))
+def test_sketch_and_decoders_match_a_dense_matrix(dimension, rows, width):
+    shape = SketchShape(dimension, rows, width)
+    hashes = sketch.draw_hashes(seed(0), shape)
+    matrix = dense(hashes, shape)
+    x = np.random.default_rng(0).normal(size=dimension).astype(np.float32)
+
+    @compiled
+    def run(x, hashes):
+        y = sketch.sketch(x, hashes, shape)
+        return y, *(decode(y, hashes, shape, method, 0.0) for method in ("mean", "median"))
+
+    y, mean, median = run(x, hashes)
+    estimates = rows * np.einsum("rwd,rw->rd", matrix, matrix @ x)
+    np.testing.assert_allclose(y, (matrix @ x).ravel(), atol=1e-5)
+    np.testing.assert_allclose(mean, estimates.mean(0), atol=1e-5)
+    np.testing.assert_allclose(median, np.median(estimates, 0), atol=1e-5)
+
+
+def test_hashes_are_two_universal_with_fair_signs():
+    shape = SketchShape(12, 6000, 4)
+    matrix = dense(sketch.draw_hashes(seed(1), shape), shape)
+    collisions = np.einsum("rwi,rwj->ij", np.abs(matrix), np.abs(matrix))
+    other_block = np.arange(12)[:, None] // 4 != np.arange(12) // 4
+    np.testing.assert_allclose(collisions, other_block / 4 + np.eye(12), atol=0.025)
+    np.testing.assert_allclose(np.einsum("rwi,rwj->ij", matrix, matrix), np.eye(12), atol=0.03)
+
+
+@pytest.mark.parametrize("size", [1, 2, 199, 201, 6401, 300_000])
+def test_rotation_is_orthogonal_and_spreads_a_spike(size):
+    factors = rotation_factors(size)
+    signs = draw_signs(seed(2), (math.prod(factors),))
+    x = tf.constant(np.random.default_rng(0).normal(size=size), tf.float32)
+    y = rotate.rotate(x, signs, factors)
+    assert np.linalg.norm(y) == pytest.approx(np.linalg.norm(x), rel=1e-4)
+    np.testing.assert_allclose(rotate.unrotate(y, signs, factors, size), x, atol=1e-4)
+    for vector in (tf.one_hot(size // 3, size), tf.ones([size]) / size**0.5):
+        assert np.abs(rotate.rotate(vector, signs, factors)).max() < 5.5 / size**0.5
+    assert np.abs(rotate.rotate(tf.one_hot(0, size), signs, factors)).max() < 1.42 / size**0.5
+
+
+normalize, to_ball = compiled(clip.normalize), compiled(clip.clip_to_unit_ball)
+
+
+@settings(max_examples=300)
+@given(arrays.arrays(np.float32, 5), st.sampled_from([1e-3, 1.0, 50.0]))
+def test_clips_hold_for_every_float(update, clip_norm):
+    assert np.linalg.norm(to_ball(update).numpy()) <= 1
+    unit, vote = normalize(update, tf.constant(clip_norm))
+    norm = np.linalg.norm(update.astype(float))
+    if not np.isfinite(norm) or norm == 0:
+        assert vote == 0
+        assert not unit.numpy().any()
+        return
+    np.testing.assert_allclose(unit, update.astype(float) / max(norm, clip_norm), atol=1e-6)
+    if norm > 1e-15 and abs(norm / clip_norm - 1) > 1e-6:
+        assert vote == (1 if norm < clip_norm else -1)

@@ -1,0 +1,102 @@
+import mpmath
+import numpy as np
+import pytest
+import tensorflow as tf
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+
+from sketch_agg.codec import chacha, entropy, noise, quantize
+from sketch_agg.codec.compile import compiled
+from sketch_agg.privacy.tables import magnitude_thresholds
+
+KEY = tf.constant(np.arange(8), tf.uint32)
+keystream = compiled(lambda key, a, b, c: chacha.keystream(chacha.Stream(key, a, b, c), 5))
+
+
+@given(st.binary(min_size=32, max_size=32), st.tuples(*[st.integers(0, 2**31 - 1)] * 3))
+def test_keystream_matches_cryptography(key, nonce):
+    cipher = algorithms.ChaCha20(key, np.array([0, *nonce], "<u4").tobytes())
+    expected = Cipher(cipher, None).encryptor().update(bytes(5 * 64))
+    blocks = keystream(tf.constant(np.frombuffer(key, "<u4")), *map(tf.constant, nonce))
+    assert blocks.numpy().T.tobytes() == expected
+
+
+def test_keys_are_fresh_in_every_bit_whatever_the_seed():
+    draw = tf.function(entropy.fresh_key)
+    tf.random.set_seed(0)
+    keys = np.array([draw().numpy() for _ in range(400)])
+    assert len(np.unique(keys, axis=0)) == 400
+    ones = np.unpackbits(keys.view(np.uint8), axis=1).mean(axis=0)
+    assert np.all(np.abs(ones - 0.5) < 0.17)
+
+
+def test_gaussian_noise_is_the_inverse_cdf_of_53_random_bits():
+    stream = chacha.Stream(KEY)
+    draws = compiled(lambda: chacha.uniform(stream, 400_000))().numpy()
+    values = compiled(lambda: noise.gaussian_noise(stream, 400_000, 3.0))().numpy()
+    np.testing.assert_allclose(values, 3 * np.sqrt(2) * special.erfinv(draws), rtol=1e-9)
+    assert stats.kstest(values, "norm", (0, 3)).pvalue > 1e-3
+    low_bits = (draws * 2**53).astype(np.int64) >> 1 & 255
+    assert stats.chisquare(np.bincount(low_bits)).pvalue > 1e-3
+
+
+def test_the_compiled_inverse_cdf_holds_in_the_far_tails():
+    edges = 1 - 2.0 ** -np.arange(10, 54)
+    found = compiled(tf.math.erfinv)(tf.constant([*edges, *-edges], tf.float64))
+    np.testing.assert_allclose(found, special.erfinv([*edges, *-edges]), rtol=1e-9)
+
+
+def exact_pmf(mechanism, stddev, values):
+    if mechanism == "skellam":
+        return special.ive(np.abs(values), stddev**2)
+    return np.exp(-0.5 * (values / stddev) ** 2) / float(
+        mpmath.sqrt(2 * mpmath.pi)
+        * stddev
+        * mpmath.jtheta(3, 0, np.exp(-2 * (np.pi * stddev) ** 2))
+    )
+
+
+@pytest.mark.parametrize("mechanism", ["skellam", "discrete_gaussian"])
+class TestDiscreteNoise:
+    @pytest.mark.parametrize("stddev", [0.05, 0.5, 3.0, 400.0, 2.0**14])
+    def test_table_is_exact_to_the_last_tail(self, mechanism, stddev):
+        tails = magnitude_thresholds(mechanism, stddev)[::-1]
+        chances = -np.diff(np.append(tails, 0)) / 2.0**64
+        expected = exact_pmf(mechanism, stddev, np.arange(1, len(tails) + 2))
+        np.testing.assert_allclose(chances, expected[:-1], rtol=1e-6, atol=2.0**-62)
+        assert expected[-1] < 2.0**-62
+
+    @pytest.mark.parametrize("stddev", [0.7, 5.0, 3000.0])
+    def test_samples_fit_with_their_low_bits(self, mechanism, stddev):
+        bits = compiled(lambda: chacha.random_bits(chacha.Stream(KEY), 500_000))()
+        samples = noise.discrete_noise(bits, mechanism, stddev).numpy()
+        support = np.arange(-int(12 * stddev) - 9, int(12 * stddev) + 10)
+        pmf = exact_pmf(mechanism, stddev, support)
+        for bucket in (lambda x: np.clip(np.rint(x / stddev), -4, 4) + 4, lambda x: x % 4):
+            expected = np.bincount(bucket(support).astype(int), pmf * len(samples), 9)
+            seen = np.bincount(bucket(samples).astype(int), minlength=9)
+            assert seen[expected == 0].sum() == 0
+            fit = stats.chisquare(seen[expected > 0], expected[expected > 0])
+            assert fit.pvalue > 1e-4
+
+    def test_extreme_draws_reach_the_ends(self, mechanism):
+        bits = tf.constant([0, -(2**63), 2**63 - 1, -1], tf.int64)
+        high, low, *middle = noise.discrete_noise(bits, mechanism, 10.0).numpy()
+        assert high == -low > 85
+        assert middle == [0, 0]
+
+
+def test_random_rounding_is_unbiased():
+    values = tf.constant([-1.25, 0.0, 0.1, 7.9] * 50_000, tf.float64)
+    rounded = quantize.round_at_random(values, chacha.Stream(KEY), np.inf).numpy()
+    np.testing.assert_allclose(rounded.reshape(-1, 4).mean(0), values[:4], atol=0.008)
+    assert np.abs(rounded - values).max() < 1
+
+
+def test_random_rounding_redraws_until_the_norm_holds():
+    values = tf.fill([100], tf.constant(0.5, tf.float64))
+    draw = compiled(lambda key: quantize.round_at_random(values, chacha.Stream(key), 45**0.5))
+    ones = [draw(KEY + i).numpy().sum() for i in range(200)]
+    assert max(ones) == 45
