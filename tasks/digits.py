@@ -16,13 +16,13 @@ _TEST_IMAGES = 1000
 
 
 @task_defaults(
-    num_parameters=25_450,
+    num_parameters=14_410,
     population=USERS,
     noise_multiplier=1.0,
-    compression_rate=40,
+    compression_rate=45,
     total_rounds=100,
     client_learning_rate=0.5,
-    server_learning_rate=0.3,
+    server_learning_rate=0.15,
 )
 def load(config: Config) -> Task:
     if config.data is not None:
@@ -46,8 +46,9 @@ def load(config: Config) -> Task:
         layers = tf.keras.layers
         return tf.keras.Sequential(
             [
-                layers.Flatten(input_shape=(28, 28, 1)),
-                layers.Dense(32, activation="relu"),
+                layers.Conv2D(48, 7, strides=2, activation="relu", input_shape=(28, 28, 1)),
+                layers.MaxPool2D(3, strides=2),
+                layers.Flatten(),
                 layers.Dense(10),
             ]
         )
