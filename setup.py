@@ -69,7 +69,16 @@ setup(
     extras_require={
         "gpu": CUDA_LIBRARIES,
         "ray": ["ray>=2.40"],
-        "dev": ["hypothesis", "mypy", "psutil", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
+        "dev": [
+            "hypothesis",
+            "mpmath",
+            "mypy",
+            "psutil",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "types-PyYAML",
+        ],
     },
     entry_points={
         "console_scripts": ["sketch-agg = sketch_agg.cli.main:main"],
