@@ -13,6 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+import psutil
+
 from sketch_agg.config import Config
 from sketch_agg.runtime.process import configure_process
 from sketch_agg.training.resolve import load_task, resolve_config
@@ -22,8 +25,15 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from ray_cluster import has_only_loopback, local_cluster
 
 
-def time_rounds(config: Config, task: Task, rounds: int) -> tuple[float, list[bytes]]:
-    """The mean seconds of a round, and the server's state at the end."""
+def clocks() -> np.ndarray:
+    """Wall time, and the CPU time of this process and all below it, which a busy machine spares."""
+    this = psutil.Process()
+    cpu = sum(sum(process.cpu_times()[:4]) for process in (this, *this.children(recursive=True)))
+    return np.array([time.perf_counter(), cpu])
+
+
+def time_rounds(config: Config, task: Task, rounds: int) -> tuple[np.ndarray, list[bytes]]:
+    """The mean `clocks` of a round, and the server's state at the end."""
     from sketch_agg.training import checkpoint
     from sketch_agg.training.folder import RunFolder
     from sketch_agg.training.trainer import Trainer
@@ -33,15 +43,15 @@ def time_rounds(config: Config, task: Task, rounds: int) -> tuple[float, list[by
         trainer = Trainer(config, task, folder)
         seconds = []
         for _ in range(1 + rounds):
-            start = time.perf_counter()
+            start = clocks()
             trainer.step()
-            seconds.append(time.perf_counter() - start)
-        each = ", ".join(f"{value:.2f}" for value in seconds[1:])
+            seconds.append(clocks() - start)
+        each = ", ".join(f"{wall:.2f}" for wall, _ in seconds[1:])
         print(f"{trainer.placement.description}: {each} s", flush=True)
         trainer.save()
         trainer.placement.close()
         arrays = checkpoint.load_latest(folder.checkpoints).arrays
-        return sum(seconds[1:]) / rounds, [array.tobytes() for array in arrays.values()]
+        return np.mean(seconds[1:], 0), [array.tobytes() for array in arrays.values()]
 
 
 def main() -> None:
@@ -76,9 +86,10 @@ def main() -> None:
     alone, expected = time_rounds(config.replace(threads=cpus * flags.nodes), task, flags.rounds)
     with local_cluster(flags.nodes, cpus) as cluster:
         spread, model = time_rounds(config.replace(ray_address=cluster.address), task, flags.rounds)
-    print(
-        f"A round: {alone:.2f} s in one process, {spread:.2f} s on Ray ({spread / alone - 1:+.1%})"
-    )
+    for clock, one, many in zip(("Wall", "CPU"), alone, spread, strict=True):
+        print(
+            f"{clock} seconds a round: {one:.2f} alone, {many:.2f} on Ray ({many / one - 1:+.1%})"
+        )
     if model != expected:
         sys.exit("The models differ.")
     print("The models are equal, bit for bit.")

@@ -30,13 +30,26 @@ def connect(address: str) -> ModuleType:
     try:
         if address.strip().lower() == "auto":
             address = ray._private.services.canonicalize_bootstrap_address_or_die("auto")
-        # Ray itself would retry an address that does not answer for many minutes.
-        socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
+        _check_answers(address.strip())
         ray.init(address.strip(), logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, RuntimeError) as error:
         reason = str(error).partition(". ")[0].rstrip(".")
         raise ConfigError(f"Cannot join a Ray cluster at {address}: {reason}. {_CURE}") from None
     return ray
+
+
+def _check_answers(address: str) -> None:
+    """Ray itself would retry a closed port, or the dashboard's, for many minutes."""
+    socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
+    if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+        return
+    import grpc
+
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            grpc.channel_ready_future(channel).result(_CONNECT_SECONDS)
+        except grpc.FutureTimeoutError:
+            raise ConnectionError("what listens there is not Ray's head") from None
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -139,3 +139,12 @@ def test_an_address_that_does_not_answer_is_refused(not_joined):
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(ConfigError, match=r"Cannot join .*refused.*ray start --head"):
             cluster.connect(f"127.0.0.1:{deaf.getsockname()[1]}")
+
+
+def test_a_port_of_something_else_is_refused(not_joined, monkeypatch):
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.2)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as mute,
+        pytest.raises(ConfigError, match="not Ray"),
+    ):
+        cluster.connect(f"127.0.0.1:{mute.getsockname()[1]}")
