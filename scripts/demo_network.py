@@ -8,6 +8,7 @@ the measured bytes are compared with `sketch-agg plan`. The exit status is 1 if 
 
 import argparse
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -31,7 +32,7 @@ class Deployment:
             shared = [*settings, f"--address=127.0.0.1:{free.getsockname()[1]}"]
         self.folder, self._start = folder, time.monotonic()
         # Long enough for TensorFlow to start in every process of a small machine at once.
-        serve = ["serve", *shared, f"--output_dir={folder / 'run'}", "--absence_timeout=120"]
+        serve = ["serve", *shared, f"--output_dir={folder / 'run'}", "--absence_timeout=300"]
         self.commands = {"server": serve}
         for i in range(clients):
             own = [f"--client_id={i}", f"--ledger={folder / f'ledger-{i}.jsonl'}"]
@@ -130,6 +131,7 @@ def main() -> int:
     deployment = Deployment(folder, settings, options.clients, options.tls)
     victims = [f"client-{i % options.clients}" for i in range(options.kills)]
     victims.insert((len(victims) + 1) // 2, "server")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # So that the children end too.
     try:
         for name in deployment.commands:
             deployment.start(name)

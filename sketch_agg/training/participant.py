@@ -25,7 +25,7 @@ def load_own_task(config: Config, client_id: str) -> Task:
     if config.test_data:
         config = config.replace(test_data=None, test_fraction=0)
     task = load_task(config)
-    user = next(iter(task.clients), None) if config.single_user else client_id
+    user = next(iter(task.clients), client_id) if config.single_user else client_id
     if user not in task.clients or (config.single_user and len(task.clients) > 1):
         raise DataError(
             f"The data has {len(task.clients):,} users to train, and none is known to be "

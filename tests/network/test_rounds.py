@@ -132,7 +132,7 @@ def test_a_round_waits_in_words_for_enough_clients_and_then_for_its_own():
         waited = in_thread(rig.coordinator.wait_for, COHORT, lambda: False)
         eventually(lambda: any("2 of 6 are connected; a round needs 3" in s for s in rig.said))
         rig.join("2")
-        eventually(lambda: any("clients: 3 of the cohort" in s for s in rig.said))
+        eventually(lambda: any("lacks client 3 (" in s for s in rig.said))
         assert not waited.done()
         rig.join("3")
         assert waited.result(20)

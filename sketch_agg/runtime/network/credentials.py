@@ -40,6 +40,7 @@ def write_credentials(folder: Path, roster: Sequence[str], hosts: Sequence[str],
     authority = _Authority(days)
     folder.mkdir(0o700, parents=True, exist_ok=True)
     (folder / "clients").mkdir(0o700)
+    (folder / ".gitignore").write_text("*\n")  # Keys must not end up in a repository.
     serving = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
     joining = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
     for name in roster:

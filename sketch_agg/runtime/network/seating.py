@@ -38,7 +38,9 @@ class Seating:
         if not awaited:
             return None
         more = f" and {len(awaited) - 5} more" if awaited[5:] else ""
-        return f"{', '.join(awaited[:5])}{more} of the cohort, for up to {self._patience:g} s"
+        return (
+            f"the cohort lacks client {', '.join(awaited[:5])}{more} ({self._patience:g} s at most)"
+        )
 
     def seats(self, cohort: Sequence[str]) -> list[Seat]:
         """At most one for each client. Seats that nobody can fill count as dropouts."""
