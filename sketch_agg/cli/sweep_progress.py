@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections.abc import Sequence
 
 import tqdm
@@ -15,6 +16,7 @@ from sketch_agg.experiments.sweep.runners import Runner
 from sketch_agg.experiments.sweep.schedule import LOG, Schedule
 
 _BAR = "{desc} |{bar}| {percentage:.0f}%, {remaining} left"
+_LOG_SECONDS = 60  # Between lines of progress, where there is no terminal for the bar.
 
 
 def list_points(points: Sequence[Point]) -> None:
@@ -39,25 +41,25 @@ def train_points(points: Sequence[Point], runner: Runner) -> int:
     left = {point.folder: _clients_left(point) for point in points}
     failures: list[str] = []
     ended = 0
-    bar = tqdm.tqdm(
-        desc=f"Points 0/{len(points)}",
-        total=(total := sum(left.values())),
-        bar_format=_BAR,
-        mininterval=0.2 if sys.stderr.isatty() else 30,
-        smoothing=0,
-    )
+    total, shown_at = max(1, sum(left.values())), time.monotonic()
+    heading = f"Points 0/{len(points)}"
+    bar = tqdm.tqdm(desc=heading, total=total, bar_format=_BAR, smoothing=0, disable=None)
     with bar, _stop_requests() as stop:
         for outcomes in schedule.run(stop):
             for point, failure in outcomes:
-                line = _outcome(point, failure)
-                bar.write(line) if sys.stderr.isatty() else print(line, flush=True)
+                bar.write(line := _outcome(point, failure))
+                sys.stdout.flush()
                 if failure and not failure.wrapped:
                     failures.append(line)
                 left[point.folder] = 0
                 ended += 1
             left |= {point.folder: _clients_left(point) for point in schedule.running.values()}
-            bar.set_description_str(f"Points {ended}/{len(points)}", refresh=False)
-            bar.update(total - sum(left.values()) - bar.n)
+            heading, work = f"Points {ended}/{len(points)}", total - sum(left.values())
+            bar.set_description_str(heading, refresh=False)
+            bar.update(work - bar.n)
+            if bar.disable and time.monotonic() > shown_at + _LOG_SECONDS:
+                shown_at = time.monotonic()
+                print(f"{heading}, {work / total:.0%} of the work", file=sys.stderr)
     if failures:
         heading = f"{len(failures)} of {len(points)} points failed. The same command retries them."
         print(heading, *failures, sep="\n", file=sys.stderr)

@@ -36,7 +36,7 @@ def by_round(results: Sequence[Result], title: str, slack: float) -> Drawing:
         )
     accuracy.set_ylabel("Test accuracy (%)")
     epsilon.set(ylabel="ε spent", ylim=(0, None))
-    if not any(len(line.get_xydata()) for line in epsilon.lines):
+    if not any(np.size(line.get_xdata()) for line in epsilon.lines):
         epsilon.set_yticks([])
         epsilon.text(0.5, 0.5, "Not private", ha="center", transform=epsilon.transAxes)
     upload.set(xlabel="Round", ylabel="A client's upload\nin a round", xlim=(0, None))

@@ -46,6 +46,7 @@ class Worker:
         python = [sys.executable, "-P", "-u"]
         self._command = [*python, "-m", f"{__package__}.worker", str(os.getpid()), preload]
         self._process: subprocess.Popen[bytes] | None = None
+        self._signals: list[signal.Signals] = []
 
     def run(self, job: Job) -> str | None:
         """Returns the reason if the job fails."""
@@ -66,25 +67,22 @@ class Worker:
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json.dumps(dataclasses.asdict(job)).encode() + b"\n")
+        # Not a blocking read, during which Ray could not cancel a task either.
         while not select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
-            pass  # Ray can cancel a task only while Python code runs, not in a blocking read.
+            if self._signals:
+                process.send_signal(self._signals.pop())
         answer = process.stdout.readline()
         status = int(answer) if answer else process.wait() or 1
         return _reason(status, log, start) if status else None
 
-    def stop(self) -> None:
-        """Has a running job finish its round and save it. Safe to call from another thread."""
-        if self._process:
-            self._process.terminate()
-
-    def kill(self) -> None:
-        if self._process:
-            self._process.kill()
+    def send(self, number: signal.Signals) -> None:
+        """Signals the job of another thread, even one that is only starting."""
+        self._signals.append(number)
 
     def close(self, finish_round: bool = False) -> None:
         """Ends the process and waits for it. Call it only while no thread is in `run`."""
         if self._process:
-            self.stop() if finish_round else self.kill()
+            self._process.send_signal(signal.SIGTERM if finish_round else signal.SIGKILL)
             self._process.communicate()
             self._process = None
 

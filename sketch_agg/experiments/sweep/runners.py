@@ -4,8 +4,9 @@ import concurrent.futures
 import functools
 import math
 import os
+import queue
+import signal
 import socket
-import threading
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol
@@ -46,23 +47,30 @@ class LocalRunner:
     def __init__(self, slots: int, threads: int) -> None:
         self.slots, self.threads = slots, threads
         self._pool = concurrent.futures.ThreadPoolExecutor(slots, "sweep")
-        self._workers: dict[int, Worker] = {}
+        self._workers = [Worker() for _ in range(slots)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
 
     def submit(self, job: Job) -> Future[str | None]:
-        return self._pool.submit(
-            lambda: self._workers.setdefault(threading.get_ident(), Worker()).run(job)
-        )
+        return self._pool.submit(self._run, job)
 
-    def stop(self) -> None:
-        for worker in list(self._workers.values()):
-            worker.stop()
+    def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
+        for worker in self._workers:
+            worker.send(number)
 
     def close(self) -> None:
-        for worker in list(self._workers.values()):
-            worker.kill()
+        self.stop(signal.SIGKILL)
         self._pool.shutdown(cancel_futures=True)
-        for worker in self._workers.values():
+        for worker in self._workers:
             worker.close()
+
+    def _run(self, job: Job) -> str | None:
+        worker = self._idle.get()
+        try:
+            return worker.run(job)
+        finally:
+            self._idle.put(worker)
 
 
 class RayRunner:

@@ -38,7 +38,7 @@ class Schedule:
             done, _ = concurrent.futures.wait(
                 self.running, _TICK_SECONDS, concurrent.futures.FIRST_COMPLETED
             )
-            ended = []
+            ended: list[tuple[Point, Failure | None]] = []
             for future in done:
                 point = self.running.pop(future)
                 if point.folder.read_summary() is not None:
