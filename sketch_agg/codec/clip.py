@@ -1,5 +1,7 @@
 """Bounds an update's norm."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 # Brings the largest float32 into a range where a sum of squares cannot overflow.
@@ -8,8 +10,10 @@ _SHRINK = 2.0**-80
 _MARGIN = 1e-9
 
 
-def normalize(update: tf.Tensor, clip_norm: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Clips a float32 update and divides by the clip norm. One that is not finite becomes zero.
+def normalize(
+    update: tf.Tensor, clip_norm: tf.Tensor, linear_map: Callable[[tf.Tensor], tf.Tensor]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Clips a float32 update, divides by the clip norm and maps it. If not finite, it is zero.
 
     Also returns its vote on the clip norm: +1 if it was within, −1 if it was clipped, and 0 if it
     is zero or not finite. A zero update thus sends noise alone, as the guarantee's neighbour does.
@@ -22,7 +26,8 @@ def normalize(update: tf.Tensor, clip_norm: tf.Tensor) -> tuple[tf.Tensor, tf.Te
     )
     counts = tf.math.is_finite(norm) & (norm > 0)
     limit = clip_norm * shrink
-    unit = tf.where(counts, update * shrink / tf.maximum(norm, limit), 0.0)
+    # Scaling commutes with the map, and a sketch has fewer values to scale.
+    unit = tf.where(counts, linear_map(update) * shrink / tf.maximum(norm, limit), 0.0)
     return unit, tf.where(counts, tf.where(norm <= limit, 1.0, -1.0), 0.0)
 
 

@@ -34,7 +34,9 @@ class Codec:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._mechanisms = [Mechanism(channel, i) for i, channel in enumerate(plan.channels)]
-        self.compress = compiled(self._compress)
+        # Compiled apart: in one program XLA cannot rule out aliasing, and the sketch runs scalar.
+        self._compress = compiled(self._compress_uncompiled)
+        self._rotate = compiled(lambda vector, signs: rotate.rotate(vector, signs, plan.rotation))
         self._decompress = compiled(self._decompress_uncompiled)
 
     def public(self, round_number: tf.Tensor) -> Public:
@@ -44,6 +46,12 @@ class Codec:
             sketch.draw_hashes(hash_seed, self.plan.sketch),
             draw_signs(rotation_seed, (self.plan.values.size,)),
         )
+
+    def compress(self, update: tf.Tensor, clip_norm: tf.Tensor, public: Public) -> list[tf.Tensor]:
+        """One float32 vector for each channel. It holds no float64, so a TPU can run it."""
+        sketched, vote = self._compress(update, clip_norm, public.hashes)
+        rotated = self._rotate(sketched, public.rotation_signs)
+        return [rotated, tf.reshape(vote, [1])] if self.plan.votes else [rotated]
 
     def privatize(self, vectors: list[tf.Tensor], key: tf.Tensor) -> list[tf.Tensor]:
         """The residues of each channel. This step alone carries the guarantee."""
@@ -77,12 +85,12 @@ class Codec:
             wrap_ratio=tf.cast(monitor.estimate_wrap_ratio(total, plan.values, shares), tf.float32),
         )
 
-    def _compress(self, update: tf.Tensor, clip_norm: tf.Tensor, public: Public) -> list[tf.Tensor]:
-        """One float32 vector for each channel. It holds no float64, so a TPU can run it."""
-        unit, vote = clip.normalize(update, clip_norm)
-        sketched = sketch.sketch(unit, public.hashes, self.plan.sketch)
-        rotated = rotate.rotate(sketched, public.rotation_signs, self.plan.rotation)
-        return [rotated, vote[tf.newaxis]] if self.plan.votes else [rotated]
+    def _compress_uncompiled(
+        self, update: tf.Tensor, clip_norm: tf.Tensor, hashes: sketch.Hashes
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return clip.normalize(
+            update, clip_norm, lambda vector: sketch.sketch(vector, hashes, self.plan.sketch)
+        )
 
     def _decompress_uncompiled(
         self, rotated: tf.Tensor, public: Public, noise_stddev: tf.Tensor

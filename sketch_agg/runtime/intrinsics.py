@@ -23,7 +23,11 @@ _RENAMINGS = (
     "federated_zip_at_clients",
     "federated_zip_at_server",
 )
-_ELEMENTWISE = {"federated_sum": np.add, "federated_min": np.minimum, "federated_max": np.maximum}
+_ELEMENTWISE: dict[str, np.ufunc] = {
+    "federated_sum": np.add,
+    "federated_min": np.minimum,
+    "federated_max": np.maximum,
+}
 
 
 def call(tracer: "Tracer", uri: str, signature: tff.FunctionType, argument: Any) -> Any:

@@ -107,7 +107,7 @@ def schedule(
         at_clients |= made
         later = {slot for rest in staged[number + 1 :] for op in rest for slot in _reads(op)}
         kept = made & later | {slot for slot in client_results if ready.get(slot, 0) == number}
-        read = kept.union(*map(_reads, (*shared, *clients, *aggregations)))
+        read = kept.union(*map(_reads, shared + clients), *map(_reads, aggregations))
         stages.append(
             Stage(
                 server=tuple(server),

@@ -60,7 +60,7 @@ class Mean(Elementwise):
     def report(self, total: Total | None, count: int, values: Values) -> list[Any]:
         if total is None:
             raise RoundError("A mean needs at least one client.")
-        *parts, weight = total if self.weighted else [*total, count]
+        parts, weight = (total[:-1], total[-1]) if self.weighted else (total, count)
         with np.errstate(divide="ignore", invalid="ignore"):
             return [(part / weight).astype(part.dtype) for part in parts]
 

@@ -52,7 +52,7 @@ def build_local_training(model: Model, config: Config) -> tff.Computation:
     step, batch_size = sgd_step(model, config), config.client_batch_size
     variables = Weights.of(model.keras)
     weight_specs = tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), variables)
-    data_specs = ClientData(*model.specs, tf.TensorSpec([2], tf.int64))
+    data_specs = ClientData(model.specs[0], model.specs[1], tf.TensorSpec([2], tf.int64))
 
     @tf.function(input_signature=[weight_specs.trainable, data_specs], autograph=False)
     def train(start: list[tf.Tensor], data: ClientData) -> list[tf.Tensor]:

@@ -133,7 +133,7 @@ def test_wrapping_is_measured_and_stops_the_round_naming_the_bits():
     settings = {"noise_multiplier": 0.1, "clients_per_round": 30, "num_bits": 7}
     process, d = create(4000, **settings), 4000
     assert rounds(process, [direction(d, 0.1)] * 30)[0].measurements["wrap_ratio"] < 0.01
-    with pytest.raises(RoundError, match="wraps around at num_bits=7.*at least 9"):
+    with pytest.raises(RoundError, match=r"wraps around at num_bits=7.*at least 9"):
         rounds(process, [direction(d, 1)] * 30)
     mean = direction(d, 0.52)
     outputs = rounds(process, [mean] * 30, 20)

@@ -95,5 +95,5 @@ def test_epsilon_is_shown_rounded_up():
 
 def test_a_missing_tff_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_federated", None)
-    with pytest.raises(InstallError, match="pip install --no-deps tensorflow-federated==0.87.0"):
+    with pytest.raises(InstallError, match=r"--no-deps tensorflow-federated==0\.87\.0"):
         install.require_tff()

@@ -92,7 +92,9 @@ def test_sequences_keep_their_field_order():
         products = tff.sequence_map(
             local(lambda e: tf.cast(e["y"], tf.float32) * e["x"], element), sequence
         )
-        most = tff.sequence_reduce(products, 0.0, local(lambda a, b: tf.maximum(a, b), np.float32, np.float32))
+        most = tff.sequence_reduce(
+            products, 0.0, local(lambda a, b: tf.maximum(a, b), np.float32, np.float32)
+        )
         return products, tff.sequence_sum(products), most
 
     dataset = tf.data.Dataset.from_tensor_slices(collections.OrderedDict(y=[2, 3], x=[5.0, 0.5]))
