@@ -6,7 +6,9 @@ from typing import Any
 # Imported on first use, so that `plan` and `--help` never load TensorFlow.
 _EXPORTS = {
     "Config": "config",
+    "RayBackend": "runtime.ray_backend",
     "SketchAggError": "errors",
+    "SketchFactory": "aggregators.sketch",
     "SketchedDPFactory": "aggregators.sketched_dp",
     "Task": "training.task",
     "no_client_metrics": "aggregators.metrics",

@@ -6,17 +6,26 @@ of `train`, and D and N from the task where that knows them.
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sketch_agg.cli import display, flags
 from sketch_agg.config import Config
-from sketch_agg.config.settings import Settings, boolean, setting
+from sketch_agg.config.settings import Settings, boolean, number, setting
 from sketch_agg.errors import ConfigError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanOptions(Settings):
     json: bool = setting(False, boolean, "Print one JSON object.")
+    error_slack: float = setting(
+        0.1,
+        number(1e-6, 1e6),
+        "The error that the recommended sketch and rounding may add, as a part of the noise's.",
+    )
+    mean_norm: float = setting(
+        1.0, number(0, 1), "The norm of the clients' mean over the clip norm. 1 is the worst case."
+    )
 
 
 def run(argv: Sequence[str]) -> None:
@@ -27,11 +36,40 @@ def run(argv: Sequence[str]) -> None:
 
     from sketch_agg.plan import make_plan  # SciPy takes most of a second, which --help spares.
     from sketch_agg.plan.summary import summarize
+    from sketch_agg.plan.theory import summarize_theory
 
     plan = make_plan(config.aggregation(), config.num_parameters)
     summary = summarize(
         plan, plan.schedule.participations, config.total_rounds, config.repeatable_noise
     )
-    print(
-        json.dumps(summary, indent=2) if options.json else display.table(display.describe(summary))
+    summary |= {"decode_method": config.decode_method, "mean_norm": options.mean_norm}
+    summary |= summarize_theory(plan, options.error_slack, options.mean_norm**2)
+    if options.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print(display.table(display.describe(summary) | _describe_theory(summary)))
+
+
+def _describe_theory(summary: Mapping[str, Any]) -> dict[str, str]:
+    lines = {"Error": "not predicted for lasso without a sparsity"}
+    if error := summary["predicted_error"]:
+        parts = "{total:.3g} c² = sketch {sketch:.3g} + noise {noise:.3g} + rounding {rounding:.3g}"
+        lines["Error"] = parts.format_map(error) + (
+            ", for a mean of norm {mean_norm:g} c; the central Gaussian's is {central_error:.3g}"
+        ).format_map(summary)
+    if summary["round_epsilon"] is None:
+        return lines
+    goal = f"within {100 * summary['error_slack']:g}% of the noise's error"
+    lines["Advice"] = f"no r and b come {goal}; raise error_slack"
+    if best := summary["recommended"]:
+        decoder = "" if summary["decode_method"] == "mean" else " with mean decoding"
+        lines["Advice"] = (
+            f"--compression_rate={best['compression_rate']:g} --num_bits={best['num_bits']}"
+            f"{decoder} stays {goal}: {8 * best['upload_bytes']:,} bits, "
+            f"{best['bits_per_parameter']:.3g} per parameter"
+        )
+    lines["Theory"] = (
+        f"min(n²ε² log n, d) = {summary['bits_scale_up_to_constants']:,.0f} bits, up to constants, "
+        f"at one round's ε = {display.format_epsilon(summary['round_epsilon'])}"
     )
+    return lines

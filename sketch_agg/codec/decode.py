@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from sketch_agg.codec.lasso import lasso
 from sketch_agg.codec.sketch import Hashes, unsketch
 from sketch_agg.plan.shape import SketchShape
 
@@ -10,6 +11,8 @@ def decode(
     sketched: tf.Tensor, hashes: Hashes, shape: SketchShape, method: str, noise_stddev: tf.Tensor
 ) -> tf.Tensor:
     """`noise_stddev` is the known deviation of the noise on each value of the sketch."""
+    if method == "lasso":
+        return lasso(sketched, hashes, shape, noise_stddev)
     return unsketch(sketched, hashes, shape, _median if method == "median" else None)
 
 

@@ -6,6 +6,7 @@ import math
 from sketch_agg.config import AggregationConfig
 
 _ROBUST_ROWS = 15
+# m = 8·s·ln d: four times the size at which s equal values first stand out from their own clutter.
 _MEASUREMENTS_PER_NONZERO = 8
 # The block has over 100 values, so that rounding it up pads by under 1%.
 _MAX_BLOCK = 200
@@ -44,8 +45,14 @@ class SketchShape:
 
     @property
     def error_factor(self) -> float:
-        """The mean decoder's expected squared error over the vector's squared norm: r − 1/t."""
-        return (self.dimension / self.width - 1) / self.rows
+        """The mean decoder's expected squared error over the vector's squared norm: r − 1/t.
+
+        A coordinate meets only those of other blocks, so a short last block adds a little. That
+        part is for a vector whose weight is spread evenly.
+        """
+        last = self.dimension % self.width
+        own_block = self.width - last * (self.width - last) / self.dimension
+        return (self.dimension - own_block) / self.size
 
 
 def rotation_factors(size: int) -> tuple[int, ...]:

@@ -1,0 +1,115 @@
+"""The error that a plan should give, and the smallest upload that keeps it near the noise's."""
+
+import dataclasses
+import math
+from typing import Any
+
+from sketch_agg.config.aggregation import MAX_BITS
+from sketch_agg.plan.build import make_plan
+from sketch_agg.plan.plan import Plan, PredictedError
+from sketch_agg.plan.shape import SketchShape
+from sketch_agg.privacy.search import boundary
+
+# The variance of the median of many Gaussian values, over that of their mean.
+_MEDIAN_VARIANCE = math.pi / 2
+_RATE_DIGITS = 3
+
+
+def predict(plan: Plan, signal: float = 1.0, nonzeros: int | None = None) -> PredictedError | None:
+    """The error of the plan's own decoder, in units of c². `signal` is ‖μ‖²/c².
+
+    The median's figure is for a dense mean. The LASSO's is for a mean whose `nonzeros` (by
+    default, the plan's sparsity) all stand clear of the noise; it is None if they are unknown.
+    """
+    error, shape = plan.predicted_error(signal), plan.sketch
+    if plan.config.decode_method == "lasso":
+        nonzeros = nonzeros or plan.config.sparsity
+        if nonzeros is None or (nonzeros >= shape.size and not shape.is_identity):
+            return None
+        crowding = 1 if shape.is_identity else shape.size / (shape.size - nonzeros)
+        part = min(1, nonzeros / shape.dimension) * crowding
+        return PredictedError(0.0, part * error.noise, part * error.rounding)
+    if plan.config.decode_method == "median" and shape.rows > 2:
+        return PredictedError(*(_MEDIAN_VARIANCE * part for part in dataclasses.astuple(error)))
+    return error
+
+
+def central_error(plan: Plan) -> float:
+    """That of a trusted server which adds Gaussian noise at the same z, with no sketch."""
+    return plan.sketch.dimension * (plan.noise_multiplier / plan.config.clients_per_round) ** 2
+
+
+def bits_scale(plan: Plan) -> float | None:
+    """min(n²ε² log₂ n, d): the bits that one mean needs, up to constants. ε is one round's."""
+    clients, epsilon = plan.config.clients_per_round, plan.accountant.epsilon(1)
+    if math.isinf(epsilon):
+        return None
+    return min((clients * epsilon) ** 2 * math.log2(max(clients, 2)), plan.sketch.dimension)
+
+
+def recommend(plan: Plan, slack: float, signal: float = 1.0) -> Plan | None:
+    """The smallest upload at the same z whose sketch and rounding add `slack` to the noise's error.
+
+    It decodes by the mean, and its b is safe for any update. None if no r and b are enough.
+    """
+    if plan.noise_multiplier == 0:
+        return None
+    dimension = plan.sketch.dimension
+    config = plan.config.replace(
+        noise_multiplier=plan.noise_multiplier,
+        num_bits=None,
+        num_repeats=plan.config.num_repeats if plan.config.decode_method == "mean" else None,
+        decode_method="mean",
+        sparsity=None,
+    )
+    allowed = slack * plan.predicted_error().noise
+
+    def plan_within(sketch_error: float, bits: int | None) -> Plan:
+        def fits(rate: float) -> bool:
+            shape = SketchShape.of(config.replace(compression_rate=rate), dimension)
+            return shape.error_factor * signal <= sketch_error
+
+        rate = _round_down(dimension if fits(dimension) else boundary(fits, 1, dimension, 1e-4))
+        return make_plan(config.replace(compression_rate=rate, num_bits=bits), dimension)
+
+    # The sketch is smallest if it may take all the slack. Each further bit leaves it more.
+    smallest = plan_within(allowed, None)
+    best: Plan | None = None
+    for bits in range(smallest.safe_bits, MAX_BITS + 1):
+        if best and bits * smallest.values.size >= best.values.bits * best.values.size:
+            break
+        # A larger sketch allows a finer grid, so its rounding is no worse than this.
+        rounding = plan_within(allowed, bits).predicted_error().rounding
+        if rounding > allowed or bits < plan_within(allowed - rounding, None).safe_bits:
+            continue
+        candidate = plan_within(allowed - rounding, bits)
+        if best is None or candidate.upload_bytes < best.upload_bytes:
+            best = candidate
+    return best
+
+
+def summarize_theory(plan: Plan, slack: float, signal: float = 1.0) -> dict[str, Any]:
+    """The keys that `plan --json` adds to a run's summary. Errors are in units of c²."""
+    error, best = predict(plan, signal), recommend(plan, slack, signal)
+    round_epsilon = plan.accountant.epsilon(1)
+    return {
+        "predicted_error": error and dataclasses.asdict(error) | {"total": error.total},
+        "central_error": central_error(plan),
+        "error_slack": slack,
+        "recommended": best
+        and {
+            "compression_rate": best.config.compression_rate,
+            "num_bits": best.values.bits,
+            "upload_bytes": best.upload_bytes,
+            "bits_per_parameter": best.bits_per_parameter,
+            "predicted_error": best.predicted_error(signal).total,
+        },
+        "round_epsilon": round_epsilon if math.isfinite(round_epsilon) else None,
+        "bits_scale_up_to_constants": bits_scale(plan),
+    }
+
+
+def _round_down(rate: float) -> float:
+    """To a few digits, so that the rate which is shown is the one that was checked."""
+    digits = _RATE_DIGITS - 1 - math.floor(math.log10(rate))
+    return round(math.floor(rate * 10**digits) / 10**digits, digits)
