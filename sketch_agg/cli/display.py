@@ -1,16 +1,10 @@
 """A plan's or a run's summary, in words."""
 
-import decimal
 from collections.abc import Mapping
 from typing import Any
 
 from sketch_agg.plan import wrap
-
-
-def format_epsilon(epsilon: float) -> str:
-    """Four digits, rounded up so that the figure shown is still a bound."""
-    context = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
-    return f"{float(context.create_decimal(repr(epsilon))):g}"
+from sketch_agg.privacy.formatting import format_epsilon
 
 
 def table(rows: Mapping[str, str]) -> str:

@@ -1,6 +1,7 @@
 """The `sketch-agg` entry point: picks the command and turns errors into messages."""
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -23,6 +24,8 @@ INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has an ε.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if command in ("-h", "--help", "help"):
             rows = "".join(f"  {name:<12} {text}\n" for name, text in COMMANDS.items())

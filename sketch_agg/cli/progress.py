@@ -48,7 +48,7 @@ def train_to_end(
         bar_format=_BAR,
         mininterval=0.2 if sys.stderr.isatty() else 10,
     )
-    with bar, _stop_requests() as stop:
+    with bar, stop_requests() as stop:
         while not stop.is_set() and wait(stop.is_set) and (row := trainer.step()) is not None:
             if (accuracy := row.get("test_accuracy")) is not None:
                 shown["accuracy"] = f"{accuracy:.1%}"
@@ -79,7 +79,7 @@ def show_result(summary: Mapping[str, Any], folder: RunFolder) -> int:
 
 
 @contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
+def stop_requests() -> Iterator[threading.Event]:
     """The first signal lets the round end, since its privacy is spent. A second stops at once."""
     stop = threading.Event()
 

@@ -9,7 +9,7 @@ import tqdm
 
 from sketch_agg.cli import display
 from sketch_agg.cli.main import INTERRUPTED
-from sketch_agg.cli.progress import _stop_requests
+from sketch_agg.cli.progress import stop_requests
 from sketch_agg.experiments.sweep.points import Point
 from sketch_agg.experiments.sweep.records import Failure
 from sketch_agg.experiments.sweep.runners import Runner
@@ -44,7 +44,7 @@ def train_points(points: Sequence[Point], runner: Runner) -> int:
     total, shown_at = max(1, sum(left.values())), time.monotonic()
     heading = f"Points 0/{len(points)}"
     bar = tqdm.tqdm(desc=heading, total=total, bar_format=_BAR, smoothing=0, disable=None)
-    with bar, _stop_requests() as stop:
+    with bar, stop_requests() as stop:
         for outcomes in schedule.run(stop):
             for point, failure in outcomes:
                 bar.write(line := _outcome(point, failure))

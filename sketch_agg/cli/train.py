@@ -23,7 +23,9 @@ def run(argv: Sequence[str]) -> int:
     folder = RunFolder.of(config)
     with folder.locked():
         folder.check_same_run(config)
-        if summary := folder.read_summary():
+        # A task may deal its data by population, so another one is left to the ledger's check.
+        summary = folder.read_summary()
+        if summary and config.population in (None, summary["population"]):
             return progress.show_result(summary, folder)
         task = load_task(config)
 

@@ -31,6 +31,7 @@ class RunFolder:
         # Of the settings that differ from the defaults, so that a new setting renames no folder.
         defaults = Config().identity()
         chosen = {key: value for key, value in config.identity().items() if value != defaults[key]}
+        chosen["population"] = config.population
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
         return cls(Path("runs", f"{config.task.rpartition(':')[2]}-{digest[:8]}"))
 

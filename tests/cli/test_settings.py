@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from sketch_agg import install
-from sketch_agg.cli.display import format_epsilon
 from sketch_agg.cli.main import COMMANDS, main
 from sketch_agg.config import read_yaml
 from sketch_agg.errors import ConfigError, InstallError
+from sketch_agg.privacy.formatting import format_epsilon
 from sketch_agg.training.resolve import resolve_config
 
 

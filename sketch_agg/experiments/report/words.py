@@ -1,12 +1,12 @@
 """How results are written, in figures and on the page alike."""
 
-import decimal
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sketch_agg.experiments.report.compare import BITS, COHORT, PRIVACY, RATE, Result
 from sketch_agg.experiments.report.runs import Collection, Run
 from sketch_agg.experiments.sweep.labels import SYMBOLS, label, show, varying
+from sketch_agg.privacy.formatting import format_epsilon
 
 _NOT_PRIVATE = "not private"
 
@@ -30,9 +30,7 @@ def epsilon(results: Iterable[Result]) -> str:
     results = list(results)
     for key, suffix in (("epsilon", ""), ("epsilon_models", " (server trusted)")):
         if spent := [value for result in results if (value := result.most(key)) is not None]:
-            # Rounded up, so that the figure shown is still a bound.
-            bound = decimal.Context(4, decimal.ROUND_CEILING).create_decimal(repr(max(spent)))
-            return f"{float(bound):g}{suffix}"
+            return format_epsilon(max(spent)) + suffix
     return _NOT_PRIVATE
 
 
