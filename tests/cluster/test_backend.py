@@ -148,14 +148,20 @@ def test_device_gpu_needs_a_node_with_one(ray_cluster):
         RayBackend(ray_cluster.address, device="gpu")
 
 
-def test_the_clients_of_a_lost_node_are_counted_once(ray_cluster, invoke, tmp_path):
-    (node,) = ray_cluster.worker_nodes
+def test_a_node_joins_and_is_lost_and_its_clients_count_once(
+    ray_cluster, backend, invoke, tmp_path
+):
+    node = ray_cluster.add_node()  # A new one, since the driver may be attached to either other.
+    deadline = time.monotonic() + 300
+    while "3 Ray nodes" not in backend.description:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
     doomed, stuck = node.node_id, tmp_path / "stuck"
 
     def one_hot(client):
         import ray
 
-        # The doomed node has returned a batch by now. The other waits, to leave it some.
+        # The doomed node has returned a batch by now. The others wait, to leave it some.
         if client > 15 and ray.get_runtime_context().get_node_id() == doomed:
             stuck.touch()
             time.sleep(300)
@@ -169,10 +175,7 @@ def test_the_clients_of_a_lost_node_are_counted_once(ray_cluster, invoke, tmp_pa
             assert not result.done()
             time.sleep(0.05)
         ray_cluster.remove_node(node, allow_graceful=False)
-        try:
-            assert result.result(timeout=120).tolist() == [1] * 30
-        finally:
-            ray_cluster.add_node()
+        assert result.result(timeout=120).tolist() == [1] * 30
 
 
 def test_a_client_that_kills_every_worker_ends_the_round(invoke, monkeypatch):

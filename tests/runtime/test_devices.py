@@ -150,8 +150,10 @@ def test_xla_compiles_the_emnist_encoder_and_gives_the_same_sketch(emnist):
     codec = Codec(emnist.plan)
     update = tf.constant(RANDOM.normal(size=emnist.model.num_parameters), tf.float32)
     arguments = (update, tf.constant(0.1), codec.public(tf.constant(3, tf.int64)))
-    assert "f64" not in codec.compress.experimental_get_compiler_ir(*arguments)()
-    plain = codec.compress.python_function(*arguments)
+    whole = tf.function(codec.compress, jit_compile=True)
+    assert "f64" not in whole.experimental_get_compiler_ir(*arguments)()
+    with mock.patch("sketch_agg.codec.codec.compiled", lambda function: function):
+        plain = Codec(emnist.plan).compress(*arguments)
     for compiled, expected in zip(codec.compress(*arguments), plain, strict=True):
         np.testing.assert_allclose(compiled, expected, atol=1e-5)
 
