@@ -67,6 +67,11 @@ class SketchFactory:
                 "inner_factory must be a TFF aggregation factory, such as "
                 f"tff.aggregators.MeanFactory(), not {inner_factory!r:.80}."
             )
+        if str(compression_rate).strip().lower() == "auto":
+            raise ConfigError(
+                "compression_rate=auto needs the noisy sums of SketchedDPFactory. Use that "
+                "factory, or give a number."
+            )
         self._config = AggregationConfig(
             compression_rate=compression_rate,
             num_repeats=num_repeats,

@@ -6,11 +6,14 @@ The exit status is 1 if that bound is above the claim.
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from sketch_agg.cli import flags, release
 from sketch_agg.config.settings import Settings, boolean, integer, number, setting
 from sketch_agg.errors import ConfigError
+from sketch_agg.privacy.formatting import format_epsilon
 
 Round = release.round_flags(clients_per_round=4, num_parameters=1024, compression_rate=16.0)
 
@@ -27,7 +30,7 @@ def run(argv: Sequence[str]) -> int:
 
     arguments = flags.parse(argv, __doc__, AuditOptions, Round)
     options = arguments.settings(AuditOptions)
-    plan = release.plan_round(arguments.settings(Round).to_dict())
+    plan = release.plan_round(arguments.settings(Round))
     if plan.noise_multiplier == 0:
         raise ConfigError("noise_multiplier=0 claims no privacy. Set it above 0.")
     configure_process()
@@ -37,13 +40,27 @@ def run(argv: Sequence[str]) -> int:
     findings = audit(plan, options.trials, options.confidence)
     passed = all(row["epsilon_lower_bound"] <= row["epsilon_claimed"] for row in findings)
     if options.json:
-        run_keys = {"trials": options.trials, "confidence": options.confidence}
-        print(json.dumps({"passed": passed, **run_keys, "findings": findings}, indent=2))
+        report = {
+            "passed": passed,
+            "mechanism": plan.config.mechanism,
+            "noise_multiplier": plan.noise_multiplier,
+            "trials": options.trials,
+            "confidence": options.confidence,
+            "findings": findings,
+        }
+        print(json.dumps(report, indent=2))
     else:
         print(f"One round of {plan.config.mechanism} at z = {plan.noise_multiplier:.4g}")
-        line = "{canary:<15} δ = {delta:<7g} ε ≥ {epsilon_lower_bound:.3f}"
-        line += ", claimed {epsilon_claimed:.3f}"
-        print(*map(line.format_map, findings), sep="\n")
+        print(*map(_describe, findings), sep="\n")
         verdict = "No bound is above the claim" if passed else "FAILED: a bound is above the claim"
         print(f"{verdict} ({options.trials:,} trials, {100 * options.confidence:g}% confidence).")
     return 0 if passed else 1
+
+
+def _describe(finding: dict[str, Any]) -> str:
+    """Each figure is rounded in the direction that keeps it a bound."""
+    lower = math.floor(1000 * finding["epsilon_lower_bound"]) / 1000
+    return (
+        f"{finding['canary']:<15} δ = {finding['delta']:<7g} ε ≥ {lower:.3f}, "
+        f"claimed {format_epsilon(finding['epsilon_claimed'])}"
+    )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from scipy import stats
+from tqdm import tqdm
 
 from sketch_agg.codec import sketch
 from sketch_agg.codec.codec import Codec, Public
@@ -28,7 +29,7 @@ def audit(plan: Plan, trials: int, confidence: float) -> list[dict[str, Any]]:
     codec = Codec(plan)
     public = codec.public(tf.constant(0, tf.int64))
     updates = canaries(plan, public)
-    absent, present = _scores(codec, public, list(updates.values()), trials)
+    absent, present = _Game(codec, public, list(updates.values())).play(trials)
     risk = (1 - confidence) / len(updates)
     return [
         {
@@ -47,7 +48,11 @@ def canaries(plan: Plan, public: Public) -> dict[str, tf.Tensor]:
     shape = plan.sketch
     rng = np.random.default_rng(plan.config.seed)
     dense = aligned = tf.constant(rng.standard_normal(shape.dimension, np.float32))
-    gram = compiled(lambda x, h: sketch.unsketch(sketch.sketch(x, h, shape), h, shape))
+
+    @compiled
+    def gram(vector: tf.Tensor, hashes: sketch.Hashes) -> tf.Tensor:
+        return sketch.unsketch(sketch.sketch(vector, hashes, shape), hashes, shape)
+
     for _ in range(10):  # Power iteration, towards the sketch's top singular vector.
         aligned = tf.math.l2_normalize(gram(aligned, public.hashes))
     found = {"spike": tf.one_hot(0, shape.dimension), "dense": dense, "sketch-aligned": aligned}
@@ -64,41 +69,64 @@ def lower_bound(absent: np.ndarray, present: np.ndarray, delta: float, risk: flo
         low = np.where(above > 0, stats.beta.ppf(level, above, below + 1), 0.0)
         return low, np.where(below > 0, stats.beta.isf(level, above + 1, below), 1.0)
 
+    # The rates at which a score passes each threshold. DP bounds them, and their complements.
     (_, false_high), (true_low, _) = limits(absent), limits(present)
     ratios = [(true_low - delta) / false_high, (1 - false_high - delta) / (1 - true_low)]
     return math.log(max(1.0, np.max(ratios)))
 
 
-def _scores(codec: Codec, public: Public, updates: list[tf.Tensor], trials: int) -> np.ndarray:
-    """[2, trials, canaries]: the sum along each canary, without it and with it.
+class _Game:
+    """Rounds in which one client sends a canary or zero, and the server scores the sum.
 
     The sum holds only the fewest honest shares, as it does once colluders subtract theirs. The
-    worlds share the other clients' noise, which a union bound allows.
+    worlds of a trial share their noise, which a union bound allows.
     """
-    plan = codec.plan
-    others = plan.schedule.shares - 1
-    sent = [codec.compress(u, tf.constant(1.0), public) for u in (0 * updates[0], *updates)]
-    mechanisms = [Mechanism(channel, i) for i, channel in enumerate(plan.channels)]
 
-    def whiten(parts: list[tf.Tensor], in_steps: bool) -> tf.Tensor:
-        units = [c.noise_multiplier * (c.scale if in_steps else 1) for c in plan.channels]
-        return tf.concat([tf.cast(p, tf.float64) / u for p, u in zip(parts, units, strict=True)], 0)
+    def __init__(self, codec: Codec, public: Public, updates: list[tf.Tensor]) -> None:
+        self._codec, self._channels = codec, codec.plan.channels
+        self._mechanisms = [Mechanism(channel, i) for i, channel in enumerate(self._channels)]
+        self._other_clients = codec.plan.schedule.shares - 1
+        self._zero = codec.compress(tf.zeros_like(updates[0]), tf.constant(1.0), public)
+        self._canaries = [codec.compress(update, tf.constant(1.0), public) for update in updates]
+        directions = tf.stack([self._whiten(canary) for canary in self._canaries])
+        self._directions = tf.math.l2_normalize(directions, 1, epsilon=1e-300)
 
-    directions = tf.math.l2_normalize(tf.stack([whiten(v, False) for v in sent[1:]]), 1, 1e-300)
+    def play(self, trials: int) -> np.ndarray:
+        """[2, trials, canaries]: the sum along each canary, without it and with it."""
+        run = tf.function(
+            lambda keys: tf.map_fn(self._trial, keys, fn_output_signature=tf.float64),
+            autograph=False,
+        )
+        parties = 2 + self._other_clients
+        batches = math.ceil(trials * parties / _KEYS_PER_BATCH)
+        batch_size = math.ceil(trials / batches)
+        progress = tqdm(range(batches), unit="batch", leave=False, disable=None)
+        scores = [run(fresh_keys(batch_size, parties)) for _ in progress]
+        return np.concatenate(scores)[:trials].swapaxes(0, 1)
 
-    def trial(keys: tf.Tensor) -> tf.Tensor:
-        def add(totals: list[tf.Tensor], key: tf.Tensor, vectors: Any = sent[0]) -> list[tf.Tensor]:
-            return [a + b for a, b in zip(totals, codec.privatize(vectors, key), strict=True)]
+    def _trial(self, keys: tf.Tensor) -> tf.Tensor:
+        client_key, server_key, other_keys = keys[0], keys[1], keys[2:]
+        others = [tf.zeros([channel.size], tf.int64) for channel in self._channels]
+        if self._other_clients:
+            others = tf.foldl(
+                lambda sums, key: self._add(sums, self._zero, key), other_keys, others
+            )
 
-        rest = [tf.zeros([channel.size], tf.int64) for channel in plan.channels]
-        rest = tf.foldl(add, keys[2:], rest) if others else rest
-        worlds = [zip(mechanisms, add(rest, keys[0], vectors), strict=True) for vectors in sent]
-        sums = tf.stack([whiten([m.open(t, keys[1]) for m, t in world], True) for world in worlds])
-        return tf.stack([tf.reduce_sum(directions * s, 1) for s in (sums[:1], sums[1:])])
+        def seen(vectors: list[tf.Tensor]) -> tf.Tensor:
+            pairs = zip(self._mechanisms, self._add(others, vectors, client_key), strict=True)
+            return self._whiten([m.open(total, server_key) / m.channel.scale for m, total in pairs])
 
-    run = tf.function(
-        lambda keys: tf.map_fn(trial, keys, fn_output_signature=tf.float64), autograph=False
-    )
-    batches = math.ceil(trials * (others + 2) / _KEYS_PER_BATCH)
-    scores = [run(fresh_keys(-(-trials // batches), others + 2)) for _ in range(batches)]
-    return np.concatenate(scores)[:trials].swapaxes(0, 1)
+        absent = seen(self._zero)
+        present = tf.stack([seen(canary) for canary in self._canaries])
+        return tf.stack([tf.reduce_sum(self._directions * sums, 1) for sums in (absent, present)])
+
+    def _add(
+        self, totals: list[tf.Tensor], vectors: list[tf.Tensor], key: tf.Tensor
+    ) -> list[tf.Tensor]:
+        residues = self._codec.privatize(vectors, key)
+        return [total + sent for total, sent in zip(totals, residues, strict=True)]
+
+    def _whiten(self, vectors: list[tf.Tensor]) -> tf.Tensor:
+        """All channels end to end, each in deviations of its planned noise."""
+        pairs = zip(vectors, self._channels, strict=True)
+        return tf.concat([tf.cast(v, tf.float64) / c.noise_multiplier for v, c in pairs], 0)

@@ -1,78 +1,108 @@
 """Distributed mean estimation through the codec, one client at a time."""
 
+import math
 import os
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from sketch_agg.codec.codec import Codec
+from sketch_agg.codec.codec import Codec, Public, Release
 from sketch_agg.codec.entropy import KEY_WORDS
 from sketch_agg.errors import RoundError
-from sketch_agg.experiments.vectors import Generated
+from sketch_agg.experiments.vectors import Generated, Vectors
 from sketch_agg.plan import Plan, theory, wrap
 
 
 def fresh_keys(*shape: int) -> np.ndarray:
-    words = np.frombuffer(os.urandom(4 * KEY_WORDS * int(np.prod(shape))), "<u4")
+    """An array of keys from the operating system, or with no shape, one key."""
+    words = np.frombuffer(os.urandom(4 * KEY_WORDS * math.prod(shape)), "<u4")
     return words.reshape(*shape, KEY_WORDS)
 
 
 class Estimator:
-    """Runs a plan's rounds on flat vectors. Each round has new sketches and new noise."""
+    """Runs a plan's rounds on clients' vectors. Each round has a new sketch and new noise."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, vectors: Vectors) -> None:
+        self._plan = plan
+        self._vectors = vectors
+        self._clip_norm = 1.0 if isinstance(vectors, Generated) else plan.config.l2_clip
         self._codec = Codec(plan)
         self._privatize = tf.function(self._codec.privatize, autograph=False)
 
-    def run(self, vectors: Any, round_number: int, unit: float) -> tuple[np.ndarray, float]:
-        """The mean in units of the clip norm, which is `unit` long, and its wrap ratio."""
-        codec, clients = self._codec, self.plan.config.clients_per_round
-        public = codec.public(tf.constant(round_number, tf.int64))
-        totals = [np.zeros(channel.size, np.int64) for channel in self.plan.channels]
-        previous = compressed = None
-        for client in range(clients):
-            if (vector := vectors[client]) is not previous:  # Compression is deterministic.
+    def run(self, round_number: int) -> Release:
+        return self.decode(*self.collect(round_number))
+
+    def decode(self, sums: list[tf.Tensor], public: Public) -> Release:
+        clients = tf.constant(self._plan.config.clients_per_round)
+        return self._codec.release(sums, clients, public, tf.constant(fresh_keys()))
+
+    def true_mean(self) -> np.ndarray:
+        """Of the clipped vectors, in units of the clip norm. It is not private."""
+        if isinstance(self._vectors, Generated):
+            return self._vectors.mean.astype(float)
+        total = np.zeros(self._plan.sketch.dimension)
+        for row in self._vectors:
+            vector = row.astype(float)
+            total += vector / max(self._clip_norm, float(np.linalg.norm(vector)))
+        return total / len(self._vectors)
+
+    def collect(self, round_number: int) -> tuple[list[tf.Tensor], Public]:
+        """Each channel's modular sum, as secure aggregation would give it, and the sketch."""
+        public = self._codec.public(tf.constant(round_number, tf.int64))
+        channels, clip_norm = self._plan.channels, tf.constant(self._clip_norm)
+        totals = [np.zeros(channel.size, np.int64) for channel in channels]
+        previous = None
+        for client in range(self._plan.config.clients_per_round):
+            vector = self._vectors[client]
+            if vector is not previous:  # Compression is deterministic; only the noise is not.
                 update = tf.constant(np.asarray(vector, np.float32))
-                previous, compressed = vector, codec.compress(update, tf.constant(unit), public)
+                previous, compressed = vector, self._codec.compress(update, clip_norm, public)
             for total, sent in zip(totals, self._privatize(compressed, fresh_keys()), strict=True):
                 total += sent.numpy()
-        pairs = zip(totals, self.plan.channels, strict=True)
-        sums = [tf.constant(total % channel.modulus) for total, channel in pairs]
-        release = codec.release(sums, tf.constant(clients), public, tf.constant(fresh_keys()))
-        return release.mean.numpy(), float(release.wrap_ratio)
+        pairs = zip(totals, channels, strict=True)
+        return [tf.constant(total % channel.modulus) for total, channel in pairs], public
 
 
-def estimate(plan: Plan, vectors: Any, unit: float) -> np.ndarray:
+def estimate(plan: Plan, vectors: Vectors) -> np.ndarray:
     """One private release of the mean of the clipped vectors."""
-    mean, wrap_ratio = Estimator(plan).run(vectors, 0, unit)
-    if wrap_ratio > wrap.SPOILT:
-        raise RoundError(f"The sum wraps around. Set num_bits to at least {plan.safe_bits}.")
-    return mean * np.float32(plan.config.l2_clip)
+    release = Estimator(plan, vectors).run(0)
+    if release.wrap_ratio > wrap.SPOILT:
+        raise RoundError(
+            f"The sum wraps around at num_bits={plan.values.bits}, so no estimate was saved. "
+            f"Set num_bits to at least {plan.safe_bits}, or leave it unset."
+        )
+    return release.mean.numpy() * np.float32(plan.config.l2_clip)
 
 
-def measure(plan: Plan, vectors: Any, trials: int, nonzeros: int | None = None) -> dict[str, Any]:
+def measure(
+    plan: Plan, vectors: Vectors, trials: int, nonzeros: int | None = None
+) -> dict[str, Any]:
     """Squared error from the mean of the clipped vectors, in units of c². It is not private."""
-    config = plan.config
-    if isinstance(vectors, Generated):
-        unit, truth = 1.0, vectors.mean.astype(float)
-    else:
-        unit, rows = config.l2_clip, (row.astype(float) for row in vectors)
-        truth = sum(row / max(unit, float(np.linalg.norm(row))) for row in rows) / len(vectors)
-    estimator = Estimator(plan)
-    errors = [np.sum((estimator.run(vectors, i, unit)[0] - truth) ** 2) for i in range(trials)]
+    estimator = Estimator(plan, vectors)
+    truth = estimator.true_mean()
+    errors, wrap_ratios = [], []
+    for trial in range(trials):
+        release = estimator.run(trial)
+        errors.append(np.sum((release.mean.numpy() - truth) ** 2))
+        wrap_ratios.append(float(release.wrap_ratio))
     predicted = theory.predict(plan, float(np.sum(truth**2)), nonzeros)
+    config, epsilons = plan.config, plan.epsilons(1, 1)
     return {
         "mechanism": config.mechanism,
         "decode_method": config.decode_method,
         "num_parameters": plan.sketch.dimension,
         "clients_per_round": config.clients_per_round,
         "noise_multiplier": plan.noise_multiplier,
-        "epsilon": plan.accountant.epsilon(1),
+        "epsilon": epsilons["epsilon"],
+        "epsilon_models": epsilons["epsilon_models"],
+        "delta": plan.schedule.delta,
         "compression_rate": plan.sketch.dimension / plan.sketch.size,
+        "num_repeats": plan.sketch.rows,
         "num_bits": plan.values.bits,
         "upload_bits": 8 * plan.upload_bytes,
+        "trials": trials,
+        "wrap_ratio": float(np.mean(wrap_ratios)),
         "measured_error": float(np.mean(errors)),
         "standard_error": float(np.std(errors, ddof=1)) / trials**0.5 if trials > 1 else np.nan,
         "predicted_error": predicted.total if predicted else np.nan,

@@ -10,8 +10,6 @@ from sketch_agg.plan.plan import Plan, PredictedError
 from sketch_agg.plan.shape import SketchShape
 from sketch_agg.privacy.search import boundary
 
-# The variance of the median of many Gaussian values, over that of their mean.
-_MEDIAN_VARIANCE = math.pi / 2
 _RATE_DIGITS = 3
 
 
@@ -26,11 +24,13 @@ def predict(plan: Plan, signal: float = 1.0, nonzeros: int | None = None) -> Pre
         nonzeros = nonzeros or plan.config.sparsity
         if nonzeros is None or (nonzeros >= shape.size and not shape.is_identity):
             return None
+        # Least squares keeps the noise of s coordinates, and a little more as s nears m.
         crowding = 1 if shape.is_identity else shape.size / (shape.size - nonzeros)
         part = min(1, nonzeros / shape.dimension) * crowding
         return PredictedError(0.0, part * error.noise, part * error.rounding)
-    if plan.config.decode_method == "median" and shape.rows > 2:
-        return PredictedError(*(_MEDIAN_VARIANCE * part for part in dataclasses.astuple(error)))
+    if plan.config.decode_method == "median":
+        factor = _median_variance(shape.rows)
+        return PredictedError(*(factor * part for part in dataclasses.astuple(error)))
     return error
 
 
@@ -107,6 +107,12 @@ def summarize_theory(plan: Plan, slack: float, signal: float = 1.0) -> dict[str,
         "round_epsilon": round_epsilon if math.isfinite(round_epsilon) else None,
         "bits_scale_up_to_constants": bits_scale(plan),
     }
+
+
+def _median_variance(count: int) -> float:
+    """Of Gaussian values, over that of their mean, to within 3%. It runs from 1 up to π/2."""
+    offset = (math.pi / 2 - 1) * (1 if count % 2 else 2)
+    return math.pi / 2 * count / (count + offset)
 
 
 def _round_down(rate: float) -> float:

@@ -1,23 +1,35 @@
 import json
 
+import numpy as np
 import pytest
 import tensorflow as tf
+from scipy import stats
 
 from sketch_agg.cli.main import main
 from sketch_agg.codec import clip, noise
 from sketch_agg.config.aggregation import MECHANISMS
+from sketch_agg.experiments.audit import lower_bound
 
 AUDIT = ["audit", "--json", "--trials=2000", "--confidence=0.9999"]
 
 
+def findings(capsys):
+    return json.loads(capsys.readouterr().out)["findings"]
+
+
 def caught(capsys):
-    rows = json.loads(capsys.readouterr().out)["findings"]
+    rows = findings(capsys)
     return {row["canary"] for row in rows if row["epsilon_lower_bound"] > row["epsilon_claimed"]}
 
 
 @pytest.mark.parametrize("mechanism", MECHANISMS)
-def test_stays_below_the_claim(mechanism):
+def test_stays_below_the_claim_but_sees_the_canary(mechanism, capsys):
     assert main([*AUDIT, f"--mechanism={mechanism}"]) == 0
+    assert max(row["epsilon_lower_bound"] for row in findings(capsys)) > 0.5
+
+
+def test_covers_the_clips_vote_and_a_lone_honest_client():
+    assert main([*AUDIT, "--adaptive_clip", "--max_colluders=3"]) == 0
 
 
 def test_catches_a_missing_clip_after_the_sketch(monkeypatch, capsys):
@@ -31,3 +43,20 @@ def test_catches_halved_noise(monkeypatch, capsys):
     monkeypatch.setattr(noise, "gaussian_noise", lambda *arguments: draw(*arguments) / 2)
     assert main(AUDIT) == 1
     assert "spike" in caught(capsys)
+
+
+def test_the_bound_nears_the_gaussian_mechanisms_epsilon_from_below():
+    absent, present = np.random.default_rng(0).normal([[0], [1]], size=(2, 10**6))
+    bound = lower_bound(absent, present, delta=0.05, risk=0.01)
+
+    def delta_at(epsilon):
+        return stats.norm.cdf(0.5 - epsilon) - np.exp(epsilon) * stats.norm.cdf(-0.5 - epsilon)
+
+    assert delta_at(bound) > 0.05 > delta_at(bound + 0.05)
+    assert lower_bound(absent, absent[::-1], delta=0.0, risk=0.01) == 0
+
+
+@pytest.mark.parametrize("flag", ["noise_multiplier=0", "compression_rate=auto", "confidence=95"])
+def test_refuses_bad_settings(flag, capsys):
+    assert main(["audit", f"--{flag}"]) == 2
+    assert flag.split("=")[0] in capsys.readouterr().err

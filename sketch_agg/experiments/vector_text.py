@@ -1,0 +1,138 @@
+"""Reads delimited text that has a row of numbers for each client.
+
+Unlike a task's table, such a file often has no header, so a header is told by its content.
+"""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from sketch_agg.errors import DataError
+from sketch_agg_tasks.lines import MAX_LINE_CHARACTERS, read_lines
+from sketch_agg_tasks.tables import MAX_TITLE_LINES, Column, clean, client_column
+
+# The comma comes last, since beside any other separator it may be a decimal mark.
+_SEPARATORS = "\t;|,"
+# A line of empty cells, or a comment as NumPy writes them. A spreadsheet's #N/A is neither.
+_SKIPPED = re.compile(r'[\s,;|"]*$|\s*#\s')
+# Numbers, however they are separated. Taking them for a title would drop a client.
+_NUMBERS = re.compile(r"(?=.*\d)[\d\s.,;|eE+-]+")
+# Columns that number the rows, with the names that pandas gives them.
+_ROW_NUMBERS = Column(None, ("id", "index", "", "Unnamed: 0"))
+
+
+def read_text(path: Path) -> np.ndarray:
+    """The numbers below any titles and header, without the columns of ids."""
+    parser = _RowParser(_separator(path))
+    rows = []
+    for number, line in _lines(path):
+        try:
+            row = parser.parse(line)
+        except DataError as error:
+            raise DataError(f"{path}, line {number}: {error}") from None
+        if row is not None:
+            rows.append(row)
+    if not rows:
+        raise DataError(f"{path} has no rows of numbers. Write one for each client.")
+    return np.stack(rows)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(read_lines(path), 1):
+        if not _SKIPPED.match(line):
+            yield number, line.rstrip()
+
+
+def _separator(path: Path) -> str:
+    """The one that most of the first lines use, or else a space."""
+    head = [line for _, line in itertools.islice(_lines(path), 2 * MAX_TITLE_LINES)]
+    used = [next((mark for mark in _SEPARATORS if mark in line), " ") for line in head]
+    return max(_SEPARATORS + " ", key=used.count)
+
+
+class _RowParser:
+    """Takes a file's lines in order. The last line of names above the numbers is the header."""
+
+    def __init__(self, separator: str) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+        self._separator = separator
+        self._header: list[str] = []
+        self._id_columns: list[int] = []  # The first names the client.
+        self._width: int | None = None  # Known from the first row of numbers on.
+        self._clients: set[str] = set()
+
+    def parse(self, line: str) -> np.ndarray | None:
+        """A client's vector, or None for a title or a header."""
+        cells = next(csv.reader([line], delimiter=self._separator, skipinitialspace=True))
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if cells == self._header:  # Files that were joined repeat it.
+            return None
+        if self._width is None and self._is_header(cells):
+            self._header, self._id_columns = cells, _id_columns(cells)
+            return None
+        self._check_width(cells)
+        self._check_client(cells)
+        return np.array(
+            [self._value(cell) for i, cell in enumerate(cells) if i not in self._id_columns]
+        )
+
+    def _is_header(self, cells: list[str]) -> bool:
+        if all(self._number(cell) is None for cell in cells):
+            return not _NUMBERS.fullmatch(" ".join(cells))
+        if self._header and len(cells) == len(self._header):
+            return False
+        # pandas heads an array's columns 0, 1, 2 and so on.
+        ids = _id_columns(cells)
+        names = [cell for i, cell in enumerate(cells) if i not in ids]
+        if names != [str(i) for i in range(len(names))]:
+            return False
+        if not ids and len(names) > 1:
+            raise DataError("these may be column numbers. Remove the line, or write 0 as 0.0.")
+        return bool(ids)
+
+    def _check_width(self, cells: list[str]) -> None:
+        if self._width is None:
+            self._width = max(len(cells), len(self._id_columns) + 1)
+            if self._id_columns:  # Other lines of words may be titles, of any width.
+                self._width = max(len(self._header), len(self._id_columns) + 1)
+        if len(cells) != self._width:
+            raise DataError(
+                f"the row has {len(cells)} cells, not {self._width}. Give every row one for each "
+                "column, or remove it."
+            )
+
+    def _check_client(self, cells: list[str]) -> None:
+        if not self._id_columns:
+            return
+        client = clean(cells[self._id_columns[0]])
+        if not client:
+            raise DataError("the row has no client id. Fill it in, or remove the row.")
+        if client in self._clients:
+            raise DataError(
+                f"client {client!r:.40} has a second row, but ε holds for one each. Merge them."
+            )
+        self._clients.add(client)
+
+    def _value(self, cell: str) -> float:
+        if (value := self._number(cell)) is None:
+            raise DataError(
+                f"{cell!r:.40} is not a plain number such as 1234.5. Mend it or, if its column "
+                "holds ids, head that client_id."
+            )
+        return value
+
+    def _number(self, cell: str) -> float | None:
+        """Spreadsheets separate by semicolons where the comma is the decimal mark."""
+        try:
+            return float(cell.replace(",", ".") if self._separator == ";" else cell)
+        except ValueError:
+            return None
+
+
+def _id_columns(header: list[str]) -> list[int]:
+    return client_column().matches(header) + _ROW_NUMBERS.matches(header)
