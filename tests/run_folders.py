@@ -41,5 +41,6 @@ def write_run(path, config, accuracy=0.5, rounds=None, summary=None):
     journal.append(round=rounds, participations=joined, epsilon=epsilon)
     if rounds == config.total_rounds or summary is not None:
         facts = {"rounds": rounds, "test_accuracy": score(rounds), "stopped_by_budget": False}
+        facts["rounds_abandoned"] = 0
         folder.write_summary(summarize(plan, joined, rounds) | facts | (summary or {}))
     return folder

@@ -1,5 +1,6 @@
 """Reads YAML config files. Values stay text, so that they are parsed exactly as flags are."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class _Loader(yaml.BaseLoader):
 def read_yaml(path: str | Path) -> dict[str, Any]:
     """The file's top-level mapping, with lower-case keys and every scalar as text."""
     try:
-        with open(path, "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes. Is it really a config file?")

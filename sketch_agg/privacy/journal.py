@@ -26,10 +26,7 @@ class Journal:
         except (ValueError, KeyError, TypeError):
             intact = False
         if not intact:
-            raise DataError(
-                f"{path} is damaged, so the privacy already spent is unknown. Restore it from a "
-                "backup, or start again in a new folder and count this run as fully spent."
-            )
+            raise self.damaged()
         if version != FORMAT_VERSION:
             raise DataError(f"{path} has format {version}, from a newer sketch-agg. Upgrade.")
 
@@ -41,10 +38,23 @@ class Journal:
     def append(self, **fields: Any) -> None:
         entry = {"entry": len(self.entries), **fields}
         line = json.dumps(entry, allow_nan=False).encode() + b"\n"
-        with self.path.open("ab") as file:
-            file.truncate(self._length)
+        with self.path.open("r+b") as file:
+            # A lock may not reach other machines, and their entries must not be written over.
+            file.seek(self._length - 1)
+            if file.read(1) != b"\n" or b"\n" in file.read():
+                raise DataError(
+                    f"{self.path} has changed since this process read it. Stop any other that "
+                    "uses it, and run the same command again."
+                )
+            file.truncate(file.seek(self._length))
             file.write(line)
             file.flush()
             os.fsync(file.fileno())
         self._length += len(line)
         self.entries.append(entry)
+
+    def damaged(self) -> DataError:
+        return DataError(
+            f"{self.path} is damaged, so the privacy already spent is unknown. Restore it from a "
+            "backup, or start again in a new folder and count this run as fully spent."
+        )

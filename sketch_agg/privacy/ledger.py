@@ -18,6 +18,10 @@ class Ledger:
 
     def __init__(self, journal: Journal, sampler: Sampler) -> None:
         self._journal = journal
+        recorded = [entry.get("participations") for entry in journal.entries]
+        if not all(isinstance(count, int) and 0 <= count < 2**32 for count in recorded):
+            raise journal.damaged()
+        self._recorded: int = max(recorded, default=0)
         self._is_secret = isinstance(sampler, PoissonSampler)
         self._counts_path = journal.path.with_name("participation-v1.secret")
         self._counts = np.zeros(sampler.population, "<u4")
@@ -35,8 +39,8 @@ class Ledger:
 
     @property
     def participations(self) -> int:
-        """The most of them that one user was in."""
-        return self._journal.entries[-1]["participations"] if self.releases else 0
+        """The most of them that one user was in. Damage to one record cannot lower it."""
+        return max(self._recorded, int(self._counts.max()))
 
     def draw(self) -> tuple[np.ndarray, int]:
         """The next unused cohort, and what `participations` would be after it."""
@@ -52,8 +56,9 @@ class Ledger:
                 draft.write_bytes(
                     np.append(self._counts, self.releases + 1).astype("<u4").tobytes()
                 )
-        participations = int(self._counts.max())
-        self._journal.append(round=round_number, participations=participations, epsilon=epsilon)
+        self._journal.append(
+            round=round_number, participations=self.participations, epsilon=epsilon
+        )
 
     def forget_members(self) -> None:
         self._counts_path.unlink(missing_ok=True)
@@ -63,6 +68,6 @@ class Ledger:
         stored = self._counts_path.read_bytes() if self._counts_path.exists() else b""
         if len(stored) == self._counts.nbytes + 4:
             words = np.frombuffer(stored, "<u4")
-            if words[-1] >= self.releases and words[:-1].max() >= self.participations:
+            if words[-1] >= self.releases and words[:-1].max() >= self._recorded:
                 return words[:-1].copy()
-        return self._counts + self.participations  # Any user may be the one who joined most.
+        return self._counts + self._recorded  # Any user may be the one who joined most.

@@ -1,8 +1,10 @@
 """Checkpoints: .npz files of plain arrays, written atomically. The last two are kept."""
 
 import dataclasses
+import io
 import logging
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from sketch_agg.errors import DataError
 
 FORMAT_VERSION = 1
 _KEPT = 2
+_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, EOFError, RuntimeError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,8 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
     path = folder / f"round-{checkpoint.rounds:08d}.npz"
     counters = {"rounds": checkpoint.rounds, "releases": checkpoint.releases}
     with files.replacing(path) as draft:
-        np.savez(draft, format_version=FORMAT_VERSION, **counters, **checkpoint.arrays)
+        # The version comes last, so that damage which cuts the archive's index short shows.
+        np.savez(draft, **checkpoint.arrays, **counters, format_version=FORMAT_VERSION)
     earlier = [other for other in _newest_first(folder) if other <= path]
     for stale in (*earlier[_KEPT:], *folder.glob(".draft-*")):
         stale.unlink()
@@ -37,11 +41,10 @@ def load_latest(folder: Path) -> Checkpoint | None:
     paths = _newest_first(folder)
     for path in paths:
         try:
-            with np.load(path, allow_pickle=False) as archive:
-                arrays = dict(archive)
+            arrays = _read_arrays(path)
             version = int(arrays.pop("format_version"))
             checkpoint = Checkpoint(int(arrays.pop("rounds")), int(arrays.pop("releases")), arrays)
-        except (zipfile.BadZipFile, ValueError, KeyError, EOFError, NotImplementedError):
+        except _DAMAGE:
             logging.getLogger(__name__).warning("%s is damaged; trying an earlier one.", path)
             continue
         if version != FORMAT_VERSION:
@@ -53,6 +56,15 @@ def load_latest(folder: Path) -> Checkpoint | None:
             "the start; the ledger keeps the privacy already spent."
         )
     return None
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """np.load checks a member's CRC only if its header, which may be damaged, leads to its end."""
+    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
+        return {
+            name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+            for name in archive.namelist()
+        }
 
 
 def _newest_first(folder: Path) -> list[Path]:

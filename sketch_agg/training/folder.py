@@ -18,6 +18,12 @@ from sketch_agg.errors import ConfigError, DataError
 from sketch_agg.privacy.journal import Journal
 
 FORMAT_VERSION = 1
+# The keys of a summary that commands rely on. The figures of privacy may be null.
+_NUMBERS = (
+    *("rounds", "rounds_abandoned", "stopped_by_budget", "test_accuracy", "population"),
+    *("private", "delta", "noise_multiplier", "bits_per_parameter", "upload_bytes"),
+)
+_EPSILONS = ("epsilon", "epsilon_rdp", "epsilon_models")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +33,7 @@ class RunFolder:
     @classmethod
     def of(cls, config: Config) -> "RunFolder":
         if config.output_dir:
-            return cls(Path(config.output_dir).expanduser())
+            return cls(Path(os.path.expanduser(config.output_dir)))
         # Of the settings that differ from the defaults, so that a new setting renames no folder.
         defaults = Config().identity()
         chosen = {key: value for key, value in config.identity().items() if value != defaults[key]}
@@ -73,7 +79,7 @@ class RunFolder:
                     "resumed. Restore the ledger, or set another output_dir."
                 )
             return
-        stored = Config.from_dict(Journal(self.ledger).header["settings"]).identity()
+        stored = self.stored_config().identity()
         changes = [
             f"{name}={stored[name]}, not {value}"
             for name, value in config.identity().items()
@@ -85,12 +91,19 @@ class RunFolder:
                 "it, or set another output_dir."
             )
 
+    def stored_config(self) -> Config:
+        """The settings that the run began with."""
+        journal = Journal(self.ledger)
+        if not isinstance(settings := journal.header.get("settings"), dict):
+            raise journal.damaged()
+        return Config.from_dict(settings)
+
     def open_ledger(self, config: Config, facts: Mapping[str, Any]) -> Journal:
         """`facts` are what the accounting rests on besides the settings. They must not change."""
         if not self.ledger.exists():
             Journal.create(self.ledger, {"settings": config.identity(), **facts})
         journal = Journal(self.ledger)
-        if changed := [name for name, fact in facts.items() if journal.header[name] != fact]:
+        if changed := [name for name, fact in facts.items() if journal.header.get(name) != fact]:
             raise DataError(
                 f"The run in {self.path} began with other {changed[0]}. Restore the data and the "
                 "model to resume it, or set another output_dir."
@@ -101,13 +114,30 @@ class RunFolder:
         return journal
 
     def read_summary(self) -> dict[str, Any] | None:
-        """None unless the run has ended."""
+        """None unless the run has ended. Also if the file is damaged: resuming writes it anew."""
         try:
-            return json.loads(self.summary.read_bytes())
-        except (FileNotFoundError, ValueError):
+            summary = json.loads(self.summary.read_bytes())
+            if (version := summary["format_version"]) != FORMAT_VERSION:
+                raise DataError(
+                    f"{self.summary} has format {version}, from a newer sketch-agg. Upgrade."
+                )
+            numbers = [
+                *(summary[key] for key in _NUMBERS),
+                *(summary[key] or 0 for key in _EPSILONS),
+            ]
+        except DataError:
+            raise
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
+        return summary if all(isinstance(number, int | float) for number in numbers) else None
 
     def write_summary(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         versioned = {"format_version": FORMAT_VERSION, **summary}
-        files.write_text(self.summary, json.dumps(versioned, indent=2, allow_nan=False) + "\n")
+        text = json.dumps(versioned, indent=2, allow_nan=False, default=_plain)
+        files.write_text(self.summary, text + "\n")
         return versioned
+
+
+def _plain(value: Any) -> Any:
+    """A task's notes may hold NumPy values or paths, which must not cost a run its summary."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

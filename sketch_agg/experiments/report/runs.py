@@ -1,5 +1,6 @@
 """Finds runs under a folder, and reads what each one measured."""
 
+import csv
 import dataclasses
 import math
 import os
@@ -16,13 +17,12 @@ from sketch_agg.experiments.sweep.labels import varying
 from sketch_agg.experiments.sweep.records import Failure, Manifest
 from sketch_agg.privacy.journal import Journal
 from sketch_agg.training import metrics
-from sketch_agg.training.folder import FORMAT_VERSION, RunFolder
+from sketch_agg.training.folder import RunFolder
 
 FINISHED, WRAPPED = "finished", "wrapped"
 WINDOW_ROUNDS = 100
 MAX_RUNS = MAX_POINTS
 MAX_FOLDERS = 10 * MAX_RUNS
-_NUMBERS = ("rounds", "test_accuracy", "bits_per_parameter", "upload_bytes", "noise_multiplier")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -144,18 +144,12 @@ def _read_history(path: Path) -> dict[str, np.ndarray]:
         history = {n: np.array([row.get(n) for row in rows], float) for n in metrics.COLUMNS}
         if not np.isnan(history["round"]).any():
             return history
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, csv.Error):
         pass
     raise DataError(f"{path} is not as training wrote it. Restore it from a backup.")
 
 
 def _read_summary(folder: RunFolder) -> dict[str, Any]:
-    summary = folder.read_summary()
-    if isinstance(summary, dict):
-        if (version := summary.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise DataError(
-                f"{folder.summary} has format {version}, from a newer sketch-agg. Upgrade."
-            )
-        if all(isinstance(summary.get(key), int | float) for key in _NUMBERS):
-            return summary
-    raise DataError(f"{folder.summary} is damaged. Delete it, and resume the run to write it.")
+    if (summary := folder.read_summary()) is None:
+        raise DataError(f"{folder.summary} is damaged. Resume the run to write it again.")
+    return summary

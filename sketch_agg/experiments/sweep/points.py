@@ -13,7 +13,6 @@ from sketch_agg.experiments.sweep.grid import Sweep
 from sketch_agg.experiments.sweep.labels import SYMBOLS, label, show, varying
 from sketch_agg.experiments.sweep.records import Failure
 from sketch_agg.plan import Plan, make_plan
-from sketch_agg.privacy.journal import Journal
 from sketch_agg.training.folder import RunFolder
 from sketch_agg.training.resolve import resolve_config
 
@@ -146,8 +145,7 @@ def _as_started(config: Config, folder: RunFolder) -> Config:
     if not folder.ledger.exists():
         folder.check_same_run(config)
         return config
-    stored = Config.from_dict(Journal(folder.ledger).header["settings"])
-    started = config.replace(**stored.identity())
+    started = config.replace(**folder.stored_config().identity())
     if _canonical(started) != _canonical(config):
         raise ConfigError(f"{folder.path} holds a run with other settings. Move it elsewhere.")
     return started
