@@ -1,5 +1,8 @@
 """The paper's F-EMNIST network."""
 
+from collections.abc import Callable
+from typing import Any
+
 import tensorflow as tf
 
 CLASSES = 62
@@ -22,21 +25,45 @@ def build() -> tf.keras.Model:
     )
 
 
-def batch_loss(model: tf.keras.Model, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    """The model's training loss, with its two costliest elementwise steps made cheap."""
-    conv1, pool, conv2, dropout1, flatten, dense, dropout2, output = model.layers
+def batch_loss(
+    model: tf.keras.Model, images: tf.Tensor, labels: tf.Tensor, precision: str = "float32"
+) -> tf.Tensor:
+    """The model's training loss, arranged for speed. The large products run in `precision`."""
+    conv1, _, conv2, dropout1, _, dense, dropout2, output = model.layers
+
+    def cast(values: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(values), precision)
+
+    def activate(values: tf.Tensor, layer: tf.keras.layers.Layer) -> tf.Tensor:
+        return tf.nn.relu(tf.nn.bias_add(values, cast(layer.bias)))
+
     # Bias and ReLU commute with a maximum, and after it there is a quarter as much to do.
-    pooled = pool(tf.nn.conv2d(images, conv1.kernel, 1, "VALID"))
-    features = flatten(conv2(tf.nn.relu(tf.nn.bias_add(pooled, conv1.bias))))
+    first = tf.nn.conv2d(cast(images), cast(conv1.kernel), 1, "VALID")
+    pooled = activate(tf.nn.max_pool2d(first, 2, 2, "VALID"), conv1)
+    second = activate(tf.nn.conv2d(pooled, cast(conv2.kernel), 1, "VALID"), conv2)
+    features = tf.reshape(second, [-1, dense.kernel.shape[0]])
     kept = features * _keep_mask(features, dropout1.rate)
-    hidden = tf.nn.relu(tf.matmul(kept, dense.kernel) / (1 - dropout1.rate) + dense.bias)
+    product = tf.cast(_product(kept, cast(dense.kernel)), tf.float32)
+    hidden = tf.nn.relu(product / (1 - dropout1.rate) + dense.bias)
     logits = output(dropout2(hidden, training=True))
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
 
 
+@tf.custom_gradient
+def _product(rows: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        # oneDNN's batched product reads a transposed kernel twice as fast as its plain one.
+        d_rows = tf.matmul(tf.expand_dims(upstream, 0), tf.expand_dims(kernel, 0), adjoint_b=True)
+        return tf.squeeze(d_rows, 0), tf.matmul(rows, upstream, transpose_a=True)
+
+    return tf.matmul(rows, kernel), gradient
+
+
 def _keep_mask(features: tf.Tensor, rate: float) -> tf.Tensor:
-    """Spends one random byte on each feature, where Keras spends a float."""
-    shape = [tf.shape(features)[0], features.shape[1] // 4]
+    """Spends two random bits on each feature, where Keras spends a float. `rate` is in quarters."""
+    shape = [tf.shape(features)[0], features.shape[1] // 16]
     words = tf.random.get_global_generator().uniform_full_int(shape, tf.int32)
-    draws = tf.reshape(tf.bitcast(words, tf.uint8), tf.shape(features))
+    # Each shift brings another pair of bits to the top of every byte.
+    shifted = tf.stack([tf.bitwise.left_shift(words, bits) for bits in (0, 2, 4, 6)])
+    draws = tf.reshape(tf.bitcast(shifted, tf.uint8), tf.shape(features))
     return tf.cast(draws >= round(256 * rate), features.dtype)

@@ -44,7 +44,7 @@ def load(config: Config) -> Task:
     return Task(
         model_fn=cnn.build,
         loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        batch_loss=cnn.batch_loss,
+        batch_loss=functools.partial(cnn.batch_loss, precision=config.precision),
         clients=clients,
         test=test,
         description=description,

@@ -1,13 +1,14 @@
 """The block-shift sketch: shift each block of the vector cyclically, flip signs, and add.
 
 Two coordinates in different blocks meet with chance 1/w and two in one block never do, so this
-is a count sketch with a 2-universal hash. It reads memory in order, and is meant for XLA.
+is a count sketch with a 2-universal hash. It reads memory in order, and runs only under XLA.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from sketch_agg.codec.signs import draw_signs, flip
 from sketch_agg.plan.shape import SketchShape
@@ -37,7 +38,7 @@ def sketch(vector: tf.Tensor, hashes: Hashes, shape: SketchShape) -> tf.Tensor:
     def shifted(index: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         """`_shift` of one block, as a choice between two windows, which XLA vectorises."""
         start = index * width + offset
-        head, tail = (tf.slice(padded, [begin], [width]) for begin in (start + width, start))
+        head, tail = (_window(padded, begin, width) for begin in (start + width, start))
         return tf.where(tf.range(width) < width - offset, head, tail)
 
     def add_block(index: tf.Tensor, sums: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
@@ -74,4 +75,9 @@ def unsketch(
 
 
 def _shift(block: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-    return tf.slice(tf.concat([block, block], 0), [offset], block.shape)
+    return _window(tf.concat([block, block], 0), offset, block.shape[0])
+
+
+def _window(vector: tf.Tensor, start: tf.Tensor, width: int) -> tf.Tensor:
+    """With tf.slice, XLA would take the shifts for constants and compile again every round."""
+    return tf.ensure_shape(xla.dynamic_slice(vector, [start], [width]), [width])

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from sketch_agg.config.settings import Settings, boolean, integer, number, setting, text
+from sketch_agg.config.settings import Settings, boolean, choice, integer, number, setting, text
 from sketch_agg.errors import ConfigError
 
 MAX_VOCABULARY_SIZE = 10**6
@@ -75,6 +75,11 @@ class DataConfig(Settings):
         None,
         number(1e-12, 1e12),
         "Divides every input. Unset: 255 for pixels in a table or an integer array, else 1.",
+    )
+    precision: str = setting(
+        "float32",
+        choice("float32", "bfloat16"),
+        "Of the emnist clients' large products. bfloat16 is faster only on hardware that has it.",
     )
     hidden_size: int = setting(64, integer(1, 10**4), "Units in classify's hidden layer.")
     vocabulary: str | None = setting(

@@ -50,6 +50,21 @@ def test_sketch_and_decoders_match_a_dense_matrix(dimension, rows, width):
     np.testing.assert_allclose(median, np.median(estimates, 0), atol=1e-5)
 
 
+def test_new_hashes_need_no_new_compilation():
+    shape = SketchShape(50, 2, 7)
+
+    @compiled
+    def round_trip(x, hashes):
+        return sketch.unsketch(sketch.sketch(x, hashes, shape), hashes, shape)
+
+    def program(number):
+        hashes = sketch.draw_hashes(seed(number), shape)
+        return round_trip.experimental_get_compiler_ir(tf.ones([50]), hashes)()
+
+    # XLA writes an argument that it takes for a constant into the program.
+    assert program(0) == program(1)
+
+
 def test_hashes_are_two_universal_with_fair_signs():
     shape = SketchShape(12, 6000, 4)
     matrix = dense(sketch.draw_hashes(seed(1), shape), shape)

@@ -5,7 +5,8 @@ import tensorflow as tf
 from sketch_agg_tasks import cnn
 
 
-def test_the_fast_loss_has_the_plain_models_gradients():
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.15)])
+def test_the_fast_loss_has_the_plain_models_gradients(precision, tolerance):
     model = cnn.build()
     assert model.count_params() == 1_018_174
     model.set_weights([weight + 0.01 for weight in model.get_weights()])
@@ -14,11 +15,11 @@ def test_the_fast_loss_has_the_plain_models_gradients():
             layer.rate = 0.0
     images, labels = tf.random.stateless_uniform([5, 28, 28, 1], [0, 0]) / 10, tf.range(5)
     with tf.GradientTape(persistent=True) as tape:
-        fast = cnn.batch_loss(model, images, labels)
+        fast = cnn.batch_loss(model, images, labels, precision)
         plain = tf.keras.losses.SparseCategoricalCrossentropy(True)(labels, model(images))
     pairs = zip(*(tape.gradient(loss, model.weights) for loss in (fast, plain)), strict=True)
     for found, expected in pairs:
-        assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected)
+        assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
 
 
 def test_the_mask_drops_a_quarter_and_is_new_each_time():
