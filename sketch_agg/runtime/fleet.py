@@ -137,8 +137,9 @@ class Fleet:
         )
 
     def _give_up(self) -> RoundError:
+        all_lost = self._has_failed_everywhere()
         self._losses.clear()
-        if self._members:
+        if self._members and not all_lost:
             return RoundError(
                 f"The Ray cluster had no room for a worker in {self._patience:g} s. Wait for its "
                 "other jobs, or lower threads: a worker reserves that many CPUs, or else all of "

@@ -67,7 +67,7 @@ def main():
         """TensorFlow records a function only the first time that it runs on a device."""
         context.enable_run_metadata()
         state, _ = run()
-        functions = []
+        functions, transfers = [], []
         for function in context.export_run_metadata().function_graphs:
             nodes = [node for graph in function.partition_graphs for node in graph.node]
             places = collections.defaultdict(list)
@@ -76,9 +76,12 @@ def main():
                     kind = "variable" if node.op == "VarHandleOp" else node.attr["f"].func.name
                     places[kind].append(node.device.rpartition("device:")[2])
             functions.append(places)
+            sends = [node for node in nodes if node.op in ("_Send", "_HostSend")]
+            # int32 stays in the host's memory on any device.
+            transfers += [node.name for node in sends if node.attr["T"].type != tf.int32]
         context.disable_run_metadata()
         weights = np.concatenate([np.ravel(weight) for weight in state.weights.trainable])
-        return {"functions": functions, "weights": weights.tolist()}
+        return {"functions": functions, "transfers": transfers, "weights": weights.tolist()}
 
     def repeatable(threads, clients):
         runtime = ExecutionContext(threads, noise_seed="probe")

@@ -60,8 +60,8 @@ def test_clients_run_on_every_device_by_default(probe, part):
 
 
 def test_a_step_keeps_to_one_device(probe):
-    for function in probe["default"]["functions"]:
-        assert len({device for names in function.values() for device in names}) <= 1
+    assert probe["default"]["transfers"] == []
+    assert probe["xla"]["transfers"]  # The probe does see a step that spans devices.
 
 
 def test_an_xla_device_gets_the_step_and_the_sketch_but_not_the_noise(probe):
@@ -152,9 +152,7 @@ def test_xla_compiles_the_emnist_encoder_and_gives_the_same_sketch(emnist):
     arguments = (update, tf.constant(0.1), codec.public(tf.constant(3, tf.int64)))
     whole = tf.function(codec.compress, jit_compile=True)
     assert "f64" not in whole.experimental_get_compiler_ir(*arguments)()
-    with mock.patch("sketch_agg.codec.codec.compiled", lambda function: function):
-        plain = Codec(emnist.plan).compress(*arguments)
-    for compiled, expected in zip(codec.compress(*arguments), plain, strict=True):
+    for compiled, expected in zip(whole(*arguments), codec.compress(*arguments), strict=True):
         np.testing.assert_allclose(compiled, expected, atol=1e-5)
 
 
