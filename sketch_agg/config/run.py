@@ -18,6 +18,19 @@ class TrainingConfig(Settings):
     client_epochs: int = setting(1, integer(1, 1000), "Passes over a client's data in a round.")
     server_learning_rate: float = setting(1.0, number(0, 1e6), "The server's SGD step size.")
     server_momentum: float = setting(0.9, number(0, 0.9999), "The server's SGD momentum.")
+    server_schedule: str = setting(
+        "constant",
+        choice("constant", "cosine"),
+        "The server's step size stays constant, or falls to 0 along a cosine.",
+    )
+    server_weight_decay: float = setting(
+        0.0, number(0, 1), "Each round shrinks the weights by this times the server's step size."
+    )
+    average_fraction: float = setting(
+        0.1,
+        number(0, 1),
+        "The final model averages the weights over about this last part of the rounds. 0: none.",
+    )
     rounds_per_eval: int = setting(10, integer(1, 10**7), "Rounds between evaluations.")
     secagg: str = setting(
         "ideal",

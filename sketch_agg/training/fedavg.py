@@ -1,6 +1,6 @@
 """One round of DP-FedAvg, as a TFF computation."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,16 +13,11 @@ from sketch_agg.runtime.context import ExecutionContext, program_of
 from sketch_agg.runtime.secure import check_only_modular_sums
 from sketch_agg.training.client import Weights, build_local_training
 from sketch_agg.training.model import Model
+from sketch_agg.training.server import ServerState, server_step
 from sketch_agg.training.task import Task
 
 # One bad round does little harm to training, so wrap-around is judged over about this many.
 _WRAP_WINDOW = 10
-
-
-class ServerState(NamedTuple):
-    weights: Weights
-    momentum: Any
-    aggregator: Any
 
 
 class FedAvg:
@@ -44,19 +39,13 @@ class FedAvg:
         update_type = local_training.type_signature.result
         factory = SketchedDPFactory(**settings.to_dict(), wrap_window=_WRAP_WINDOW)
         self._aggregation = aggregation = factory.create(update_type)
-        state_type = ServerState(weights_type, update_type, aggregation.state_type.member)
+        state_type = ServerState(
+            weights_type, update_type, update_type, aggregation.state_type.member
+        )
 
         @tff.tensorflow.computation
-        def server_step(state: ServerState, mean: Any, aggregator: Any) -> ServerState:
-            momentum = tf.nest.map_structure(
-                lambda old, new: config.server_momentum * old + new, state.momentum, mean
-            )
-            trainable = tf.nest.map_structure(
-                lambda weight, step: weight + config.server_learning_rate * step,
-                state.weights.trainable,
-                momentum,
-            )
-            return ServerState(Weights(trainable, state.weights.frozen), momentum, aggregator)
+        def update_server(state: ServerState, mean: Any, aggregator: Any) -> ServerState:
+            return server_step(config, state, mean, aggregator)
 
         @tff.federated_computation(
             tff.FederatedType(state_type, tff.SERVER), tff.FederatedType(data_type, tff.CLIENTS)
@@ -65,7 +54,7 @@ class FedAvg:
             weights = tff.federated_broadcast(state.weights)
             updates = tff.federated_map(local_training, (weights, data))
             output = aggregation.next(state.aggregator, updates)
-            state = tff.federated_map(server_step, (state, output.result, output.state))
+            state = tff.federated_map(update_server, (state, output.result, output.state))
             return state, output.measurements
 
         self.next = next_round
@@ -76,12 +65,13 @@ class FedAvg:
         return ServerState(
             weights,
             [np.zeros_like(weight) for weight in weights.trainable],
+            weights.trainable,
             ExecutionContext().invoke(self._aggregation.initialize, None),
         )
 
     def assign(self, state: ServerState) -> None:
-        """Puts the state's weights into the Keras model."""
-        pairs = zip(self.model.keras.trainable_weights, state.weights.trainable, strict=True)
+        """Puts the state's averaged weights into the Keras model."""
+        pairs = zip(self.model.keras.trainable_weights, state.average, strict=True)
         frozen = zip(self.model.keras.non_trainable_weights, state.weights.frozen, strict=True)
         for variable, value in (*pairs, *frozen):
             variable.assign(value)

@@ -22,9 +22,10 @@ from sketch_agg.training import checkpoint
 from sketch_agg.training.backends import Placement
 from sketch_agg.training.cohort import PortableCohort
 from sketch_agg.training.evaluation import Evaluator
-from sketch_agg.training.fedavg import FedAvg, ServerState
+from sketch_agg.training.fedavg import FedAvg
 from sketch_agg.training.folder import RunFolder
 from sketch_agg.training.metrics import MetricsFile, Row
+from sketch_agg.training.server import ServerState
 from sketch_agg.training.task import Task
 
 

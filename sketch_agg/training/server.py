@@ -1,0 +1,36 @@
+"""What the server does with a released mean. None of it costs privacy."""
+
+import math
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from sketch_agg.config import Config
+from sketch_agg.training.client import Weights
+
+
+class ServerState(NamedTuple):
+    weights: Weights  # Sent to clients.
+    momentum: Any
+    average: Any  # Of the trainable weights over recent rounds. It is evaluated and saved.
+    aggregator: Any
+
+
+def server_step(config: Config, state: ServerState, mean: Any, aggregator: Any) -> ServerState:
+    """SGD with momentum and weight decay. `aggregator` is that process's next state."""
+    done = tf.cast(state.aggregator.round_number, tf.float32)
+    rate = tf.constant(config.server_learning_rate)
+    if config.server_schedule == "cosine":
+        rate *= (1 + tf.cos(math.pi * tf.minimum(done / config.total_rounds, 1))) / 2
+    # The weights of round t then count about as t^(1/average_fraction − 1).
+    newest = 1 / (1 + config.average_fraction * done)
+
+    def step(weight: tf.Tensor, momentum: tf.Tensor, average: tf.Tensor, update: tf.Tensor) -> Any:
+        own_rate, own_newest = tf.cast(rate, weight.dtype), tf.cast(newest, weight.dtype)
+        momentum = config.server_momentum * momentum + update
+        weight = (1 - own_rate * config.server_weight_decay) * weight + own_rate * momentum
+        return weight, momentum, (1 - own_newest) * average + own_newest * weight
+
+    stepped = map(step, state.weights.trainable, state.momentum, state.average, mean)
+    trainable, momentum, average = map(list, zip(*stepped, strict=True))
+    return ServerState(Weights(trainable, state.weights.frozen), momentum, average, aggregator)
