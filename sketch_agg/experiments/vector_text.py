@@ -23,6 +23,7 @@ _SKIPPED = re.compile(r'[\s,;|"]*$|\s*#\s')
 _NUMBERS = re.compile(r"(?=.*\d)[\d\s.,;|eE+-]+")
 # Columns that number the rows, with the names that pandas gives them.
 _ROW_NUMBERS = Column(None, ("id", "index", "", "Unnamed: 0"))
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 
 
 def read_text(path: Path) -> np.ndarray:
@@ -82,6 +83,8 @@ class _RowParser:
         )
 
     def _is_header(self, cells: list[str]) -> bool:
+        if len(self._header) > 1 and client_column().matches(self._header):
+            return False  # That was no title, so a row of words below it is a client's.
         if all(self._number(cell) is None for cell in cells):
             return not _NUMBERS.fullmatch(" ".join(cells))
         if self._header and len(cells) == len(self._header):
@@ -112,6 +115,8 @@ class _RowParser:
         client = clean(cells[self._id_columns[0]])
         if not client:
             raise DataError("the row has no client id. Fill it in, or remove the row.")
+        if client.casefold() in _SUMMARIES:
+            raise DataError(f"{client!r} would count every client twice. Remove it, or rename it.")
         if client in self._clients:
             raise DataError(
                 f"client {client!r:.40} has a second row, but ε holds for one each. Merge them."

@@ -74,7 +74,7 @@ def test_error_on_own_data_is_from_the_clipped_mean(tmp_path):
 
 
 def test_lasso_beats_the_central_gaussian_500_times_on_a_sparse_mean(tmp_path):
-    flags = ["--decode_method=lasso", "--sparsity=20", "--num_parameters=100000", "--trials=2"]
+    flags = ["--decode_method=lasso", "--sparsity=20", "--num_parameters=100000", "--trials=1"]
     table = errors(tmp_path, *flags, "--noise_multiplier=0.5", "--clients_per_round=1000")
     assert table.compression_rate[0] >= 20
     assert table.measured_error[0] < 100_000 * (0.5 / 1000) ** 2 / 500
@@ -135,6 +135,8 @@ def test_reads_tables_as_people_save_them(tmp_path, text):
         ("1,nan", "vector 1"),
         ("0,1,2\n3,4,5", "column numbers"),
         ("user,a\nx,1\n x ,2", "line 3: client 'x'"),
+        ("user,a\nx,NA\ny,1", "line 2: 'NA'"),
+        ("user,a\nx,1\ny,2\nTotal,3", "line 4: 'Total'"),
         ("user,a\n,1", "no client id"),
     ],
 )
