@@ -21,6 +21,7 @@ def check_round(
     """Ops that fail unless the round's result may be released. Rounds count from 0."""
     config, schedule = plan.config, plan.schedule
     count = tf.strings.as_string(survivors)
+    bits = "the bits that auto chose" if plan.smaller else f"num_bits={plan.values.bits}"
     rules = [
         (
             survivors >= schedule.min_survivors,
@@ -29,7 +30,7 @@ def check_round(
         ),
         (
             (wrap_ratio <= wrap.SPOILT) | (survivors > schedule.seats),
-            f"The sum wraps around at num_bits={plan.values.bits}, which spoils the result. "
+            f"The sum wraps around at {bits}, which spoils the result. "
             f"Set num_bits to at least {plan.safe_bits}, or leave it unset.",
         ),
         (

@@ -9,33 +9,39 @@ import tensorflow_federated as tff
 
 from sketch_agg.aggregators import adaptive_clip, checks, structure
 from sketch_agg.codec import entropy
-from sketch_agg.codec.codec import Codec, Public
+from sketch_agg.codec.codec import Public
+from sketch_agg.codec.ladder import Ladder
 from sketch_agg.config import AggregationConfig
 from sketch_agg.errors import ConfigError
 from sketch_agg.plan import Plan, make_plan
+
+# The signal that sizes the next sketch is averaged over about this many rounds.
+_SIGNAL_WINDOW = 5
 
 
 class State(NamedTuple):
     round_number: Any  # Seeds the round's public randomness.
     clip_norm: Any
     wrap_ratio: Any  # A running average of wrap error over the noise's.
+    signal: Any  # A running average of the mean's squared norm over the clip norm's.
+    rung: Any  # Which of the plan's rungs the next round follows.
 
 
 class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
     """The mean of clients' values, with distributed differential privacy and a sketch.
 
     Only `federated_secure_modular_sum` leaves a client. Each round measures `survivors`,
-    `clip_norm`, `signal` (the mean's squared norm over the clip norm's) and `wrap_ratio` (wrap
-    error over the noise's), all from the noisy sums.
+    `clip_norm`, `upload_bytes`, `signal` (the mean's squared norm over the clip norm's) and
+    `wrap_ratio` (wrap error over the noise's), all from the noisy sums.
 
     Args:
       clients_per_round: n. A round with fewer than n − `max_dropouts` clients is an error.
       wrap_window: A round is an error once `wrap_ratio`, averaged over about this many rounds,
         passes one half.
       **settings: Any others of `AggregationConfig`: `noise_multiplier` (or `epsilon`),
-        `compression_rate`, `num_bits`, `l2_clip`, `adaptive_clip`, `mechanism`, `num_repeats`,
-        `decode_method`, `sparsity`, `max_dropouts`, `max_colluders`, `population`,
-        `total_rounds`, `sampling`, `delta` and `seed`.
+        `compression_rate` (a number or "auto"), `sketch_error_fraction`, `num_bits`, `l2_clip`,
+        `adaptive_clip`, `mechanism`, `num_repeats`, `decode_method`, `sparsity`, `max_dropouts`,
+        `max_colluders`, `population`, `total_rounds`, `sampling`, `delta` and `seed`.
     """
 
     def __init__(self, *, clients_per_round: int, wrap_window: int = 1, **settings: Any) -> None:
@@ -62,22 +68,30 @@ class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
     def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
         value_type = tff.to_type(value_type)
         plan = self.plan(structure.dimension(value_type))
-        codec = Codec(plan)
+        codec = Ladder(plan)
         local = tff.tensorflow.computation
         fresh_key = local(entropy.fresh_key)
-        draw_public = local(codec.public, np.int64)
+        draw_public = local(codec.public, np.int32, np.int64)
+        widths = zip(*([field.bits for field in rung.fields] for rung in plan.rungs), strict=True)
+        moduli = [np.int64(2 ** max(bits)) for bits in widths]
 
         @local
         def first_state() -> State:
-            return State(tf.constant(0, tf.int64), tf.constant(plan.config.l2_clip), tf.zeros([]))
+            return State(
+                round_number=tf.constant(0, tf.int64),
+                clip_norm=tf.constant(plan.config.l2_clip),
+                wrap_ratio=tf.zeros([]),
+                signal=tf.ones([]),
+                rung=tf.constant(0),
+            )
 
         @local
-        def compress(value: Any, clip_norm: tf.Tensor, public: Public) -> list[tf.Tensor]:
-            return codec.compress(structure.flatten(value, value_type), clip_norm, public)
+        def compress(rung: tf.Tensor, value: Any, clip_norm: tf.Tensor, public: Public) -> Any:
+            return codec.compress(rung, structure.flatten(value, value_type), clip_norm, public)
 
         @local
-        def privatize(vectors: list[tf.Tensor], key: tf.Tensor) -> list[tf.Tensor]:
-            return [*codec.privatize(vectors, key), tf.ones([1], tf.int64)]
+        def privatize(rung: tf.Tensor, vectors: list[tf.Tensor], key: tf.Tensor) -> list[tf.Tensor]:
+            return [*codec.privatize(rung, vectors, key), tf.ones([1], tf.int64)]
 
         @local
         def release(state: State, totals: list[tf.Tensor], public: Public, key: tf.Tensor) -> Any:
@@ -91,16 +105,16 @@ class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
             initialize.type_signature.result, tff.FederatedType(value_type, tff.CLIENTS)
         )
         def next_round(state: tff.Value, value: tff.Value) -> Any:
-            # Clients are sent two numbers, and derive the sketch themselves.
-            public = tff.federated_map(draw_public, tff.federated_broadcast(state.round_number))
+            # Clients are sent three numbers, and derive the sketch themselves.
+            rung = tff.federated_broadcast(state.rung)
+            round_number = tff.federated_broadcast(state.round_number)
+            public = tff.federated_map(draw_public, (rung, round_number))
             clip_norm = tff.federated_broadcast(state.clip_norm)
-            vectors = tff.federated_map(compress, (value, clip_norm, public))
+            vectors = tff.federated_map(compress, (rung, value, clip_norm, public))
             key = tff.federated_eval(fresh_key, tff.CLIENTS)
-            residues = tff.federated_map(privatize, (vectors, key))
-            totals = tff.backends.mapreduce.federated_secure_modular_sum(
-                residues, [np.int64(2**field.bits) for field in plan.fields]
-            )
-            server_public = tff.federated_map(draw_public, state.round_number)
+            residues = tff.federated_map(privatize, (rung, vectors, key))
+            totals = tff.backends.mapreduce.federated_secure_modular_sum(residues, moduli)
+            server_public = tff.federated_map(draw_public, (state.rung, state.round_number))
             server_key = tff.federated_eval(fresh_key, tff.SERVER)
             output = tff.federated_map(release, (state, totals, server_public, server_key))
             return tff.templates.MeasuredProcessOutput(output[0], output[1], output[2])
@@ -109,7 +123,7 @@ class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
 
     def _release(
         self,
-        codec: Codec,
+        codec: Ladder,
         value_type: tff.Type,
         state: State,
         totals: list[tf.Tensor],
@@ -118,22 +132,33 @@ class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
     ) -> tuple[State, Any, dict[str, tf.Tensor]]:
         *sums, headcount = totals
         survivors = headcount[0]
-        released = codec.release(sums, survivors, public, key)
-        rounds = tf.cast(tf.minimum(state.round_number + 1, self._wrap_window), tf.float32)
-        wrap_ratio = state.wrap_ratio * (1 - 1 / rounds) + released.wrap_ratio / rounds
+        released = codec.release(state.rung, sums, survivors, public, key)
+        rounds = state.round_number + 1
+        wrap_ratio = _average(state.wrap_ratio, released.wrap_ratio, rounds, self._wrap_window)
+        signal = _average(state.signal, released.signal, rounds, _SIGNAL_WINDOW)
+        signal = tf.clip_by_value(signal, 0.0, 1.0)
+        uploads = tf.constant([rung.upload_bytes for rung in codec.plan.rungs], tf.int64)
         clip_norm = state.clip_norm
         if codec.plan.votes:
             clip_norm = adaptive_clip.next_clip_norm(clip_norm, released.vote)
         measurements = collections.OrderedDict(
             survivors=survivors,
             clip_norm=state.clip_norm,
+            upload_bytes=tf.gather(uploads, state.rung),
             signal=released.signal,
             wrap_ratio=released.wrap_ratio,
         )
+        next_state = State(rounds, clip_norm, wrap_ratio, signal, codec.choose(signal))
         passed = checks.check_round(codec.plan, state.round_number, survivors, wrap_ratio)
         with tf.control_dependencies(passed):
             return (
-                State(state.round_number + 1, tf.identity(clip_norm), tf.identity(wrap_ratio)),
+                tf.nest.map_structure(tf.identity, next_state),
                 structure.unflatten(released.mean * state.clip_norm, value_type),
                 tf.nest.map_structure(tf.identity, measurements),
             )
+
+
+def _average(old: tf.Tensor, new: tf.Tensor, rounds: tf.Tensor, window: int) -> tf.Tensor:
+    """The mean of all rounds until there are `window`, and an exponential average after that."""
+    weight = 1 / tf.cast(tf.minimum(rounds, window), tf.float32)
+    return old * (1 - weight) + new * weight

@@ -33,6 +33,21 @@ def describe(summary: Mapping[str, Any]) -> dict[str, str]:
         "the model {model_download_bytes:,} down",
         "Wrapping": risk,
     }
+    if rungs := summary.get("ladder"):
+        most, least = rungs[0], rungs[-1]
+        lines["Sketch"] = (
+            f"one of {len(rungs)} sizes each round, from r = {most['compression_rate']:,.4g} to "
+            f"{least['compression_rate']:,.4g}, for {summary['num_parameters']:,} parameters"
+        )
+        lines["Upload"] = (
+            f"from {most['upload_bytes']:,} down to {least['upload_bytes']:,} bytes a round: "
+            f"{most['bits_per_parameter']:.3g} to {least['bits_per_parameter']:.3g} bits per "
+            "parameter"
+        )
+        if summary["wrap_risk"] > wrap.SAFE:
+            lines["Wrapping"] = (
+                "b follows the signal; num_bits={safe_num_bits} is safe for any jump"
+            )
     return {"Privacy": privacy(summary)} | {k: v.format_map(summary) for k, v in lines.items()}
 
 

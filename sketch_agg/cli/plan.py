@@ -43,7 +43,9 @@ def run(argv: Sequence[str]) -> None:
         plan, plan.schedule.participations, config.total_rounds, config.repeatable_noise
     )
     summary |= {"decode_method": config.decode_method, "mean_norm": options.mean_norm}
-    summary |= summarize_theory(plan, options.error_slack, options.mean_norm**2)
+    signal = options.mean_norm**2
+    rung = next(rung for rung in reversed(plan.rungs) if rung.signal >= signal)
+    summary |= summarize_theory(rung, options.error_slack, signal)
     if options.json:
         print(json.dumps(summary, indent=2))
     else:

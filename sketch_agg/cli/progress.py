@@ -52,8 +52,9 @@ def train_to_end(
         while not stop.is_set() and wait(stop.is_set) and (row := trainer.step()) is not None:
             if (accuracy := row.get("test_accuracy")) is not None:
                 shown["accuracy"] = f"{accuracy:.1%}"
-            if (epsilon := row["epsilon"]) is not None:
-                shown["ε"] = display.format_epsilon(epsilon)
+            for key, label in (("epsilon", "ε"), ("epsilon_models", "ε (server trusted)")):
+                if (epsilon := row.get(key)) is not None:
+                    shown[label] = display.format_epsilon(epsilon)
             bar.set_postfix(shown, refresh=False)
             bar.update()
     if stop.is_set():
@@ -72,6 +73,7 @@ def show_result(summary: Mapping[str, Any], folder: RunFolder) -> int:
     lines = {
         "Accuracy": f"{summary['test_accuracy']:.2%} on held-out data after {rounds}",
         "Spent": display.privacy(summary),
+        "Sent": f"{summary['bits_per_parameter']:.3g} bits per parameter from a client in a round",
         "Saved": f"{folder.model} and {folder.summary}",
     }
     print(display.table(lines))

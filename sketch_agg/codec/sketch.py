@@ -19,13 +19,17 @@ class Hashes(NamedTuple):
     shifts: tf.Tensor  # [blocks, rows]
 
 
+def hash_shapes(shape: SketchShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the signs and of the shifts. With no sketch, both are empty."""
+    grid = (0 if shape.is_identity else shape.blocks, shape.rows)
+    return (*grid, shape.width), grid
+
+
 def draw_hashes(seed: tf.Tensor, shape: SketchShape) -> Hashes:
-    if shape.is_identity:
-        return Hashes(tf.zeros([0], tf.int8), tf.zeros([0], tf.int32))
+    signs, grid = hash_shapes(shape)
     sign_seed, shift_seed = tf.unstack(tf.random.split(seed, 2, alg="philox"))
-    grid = (shape.blocks, shape.rows)
     shifts = tf.random.stateless_uniform(grid, shift_seed, 0, shape.width, tf.int32, alg="philox")
-    return Hashes(draw_signs(sign_seed, (*grid, shape.width)), shifts)
+    return Hashes(draw_signs(sign_seed, signs), shifts)
 
 
 def sketch(vector: tf.Tensor, hashes: Hashes, shape: SketchShape) -> tf.Tensor:

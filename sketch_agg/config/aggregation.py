@@ -1,6 +1,7 @@
 """The settings that decide what a client sends and what privacy that costs."""
 
 import dataclasses
+from typing import Any, Literal
 
 from sketch_agg.config.settings import Settings, boolean, choice, integer, number, setting
 from sketch_agg.errors import ConfigError
@@ -9,7 +10,18 @@ MECHANISMS = ("gaussian", "skellam", "discrete_gaussian", "central")
 MAX_BITS = 32
 MAX_CLIENTS = 10**5
 MAX_PARAMETERS = 10**9
+LEAST_NOISE_MULTIPLIER = 1e-12
 MAX_NOISE_MULTIPLIER = 1000.0
+AUTO = "auto"
+
+
+def _rate(value: Any) -> float | str:
+    if str(value).strip().lower() == AUTO:
+        return AUTO
+    try:
+        return number(1, MAX_PARAMETERS)(value)
+    except ValueError as error:
+        raise ValueError(f"{AUTO} or {error}") from None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,8 +33,13 @@ class AggregationConfig(Settings):
         "Unset: the least that meets epsilon.",
     )
     clients_per_round: int = setting(100, integer(1, MAX_CLIENTS), "n: the size of a cohort.")
-    compression_rate: float = setting(
-        1.0, number(1, MAX_PARAMETERS), "r: parameters over sketch size. 1 means no sketch."
+    compression_rate: float | Literal["auto"] = setting(
+        1.0,
+        _rate,
+        "r: parameters over sketch size. 1 means no sketch. auto chooses r and b for each round.",
+    )
+    sketch_error_fraction: float = setting(
+        0.2, number(1e-3, 100), "For auto: the most error a sketch may add, over the noise's."
     )
     num_bits: int | None = setting(
         None, integer(2, MAX_BITS), "b: bits for each value sent. Unset: the fewest that are safe."
@@ -85,9 +102,23 @@ class AggregationConfig(Settings):
                 f"clients_per_round={self.clients_per_round} is more than the {self.population} "
                 f"users there are. Set clients_per_round to at most {self.population}."
             )
+        if self.noise_multiplier and self.noise_multiplier < LEAST_NOISE_MULTIPLIER:
+            raise ConfigError(
+                f"noise_multiplier={self.noise_multiplier:g} is too small to account for. Set it "
+                f"to at least {LEAST_NOISE_MULTIPLIER:g}, or to 0."
+            )
         if self.epsilon is not None and self.noise_multiplier == 0:
             raise ConfigError(
                 "noise_multiplier=0 meets no epsilon. Leave noise_multiplier unset to calibrate it."
+            )
+        if self.compression_rate == AUTO and self.noise_multiplier == 0:
+            raise ConfigError(
+                "compression_rate=auto sizes the sketch by the noise, and noise_multiplier=0 has "
+                "none. Set a fixed compression_rate."
+            )
+        if self.compression_rate == AUTO and self.decode_method == "lasso":
+            raise ConfigError(
+                "compression_rate=auto does not size a sketch for lasso. Set sparsity in its place."
             )
         if self.sparsity is not None and self.decode_method != "lasso":
             raise ConfigError("sparsity is for compressed sensing. Set decode_method=lasso too.")

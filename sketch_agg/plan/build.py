@@ -8,9 +8,10 @@ from collections.abc import Callable
 import numpy as np
 
 from sketch_agg.config import AggregationConfig
-from sketch_agg.config.aggregation import MAX_BITS, MAX_NOISE_MULTIPLIER, MAX_PARAMETERS
+from sketch_agg.config.aggregation import AUTO, MAX_BITS, MAX_NOISE_MULTIPLIER, MAX_PARAMETERS
 from sketch_agg.errors import ConfigError
 from sketch_agg.plan.grid import Grid
+from sketch_agg.plan.ladder import HEADROOM, Rung, ladder
 from sketch_agg.plan.plan import Plan
 from sketch_agg.plan.schedule import Schedule
 from sketch_agg.plan.shape import SketchShape, rotation_factors
@@ -77,10 +78,9 @@ def _calibrate(config: AggregationConfig, dimension: int, epsilon: float) -> Pla
 
 def _plan_at(config: AggregationConfig, dimension: int, multiplier: float) -> Plan:
     schedule = Schedule.of(config)
-    sketch = SketchShape.of(config, dimension)
     template = Channel(
         mechanism=config.mechanism,
-        size=math.prod(rotation_factors(sketch.size)),
+        size=dimension,
         bits=MAX_BITS,
         scale=1.0,
         noise_multiplier=multiplier,
@@ -93,16 +93,57 @@ def _plan_at(config: AggregationConfig, dimension: int, multiplier: float) -> Pl
         if multiplier > 0:  # The two channels together cost what one with multiplier z does.
             remainder = (multiplier**-2 - votes.noise_multiplier**-2) ** -0.5
             template = dataclasses.replace(template, noise_multiplier=remainder)
-    grid = Grid(template, schedule.seats, is_fine)
-    return Plan(
-        config=config,
-        schedule=schedule,
-        noise_multiplier=multiplier,
-        sketch=sketch,
-        values=grid.choose(config.num_bits),
-        votes=votes,
-        safe_bits=grid.least_safe_bits(),
+    rungs = _rungs(config, template, schedule)
+    channels, safe_bits = _value_channels(config, template, schedule.seats, rungs, is_fine)
+    largest, *smaller = (
+        Plan(
+            config=config,
+            schedule=schedule,
+            noise_multiplier=multiplier,
+            sketch=rung.sketch,
+            values=values,
+            votes=votes,
+            safe_bits=safe_bits,
+            signal=rung.signal,
+        )
+        for rung, values in zip(rungs, channels, strict=True)
     )
+    return dataclasses.replace(largest, smaller=tuple(smaller))
+
+
+def _rungs(config: AggregationConfig, unsketched: Channel, schedule: Schedule) -> list[Rung]:
+    if config.compression_rate != AUTO:
+        return [Rung(SketchShape.of(config, unsketched.size), 1.0)]
+    variance = schedule.seats * unsketched.client_stddev**2 + unsketched.server_stddev**2
+    noise_error = unsketched.size * variance / (unsketched.scale * config.clients_per_round) ** 2
+    return ladder(config, unsketched.size, noise_error)
+
+
+def _value_channels(
+    config: AggregationConfig,
+    template: Channel,
+    seats: int,
+    rungs: list[Rung],
+    is_fine: Callable[[Channel], bool],
+) -> tuple[list[Channel], int]:
+    """Each rung's channel, all at one scale, and the least b at which none of them can wrap."""
+    sizes = [math.prod(rotation_factors(rung.sketch.size)) for rung in rungs]
+
+    def fine_at_any_size(channel: Channel) -> bool:
+        return is_fine(dataclasses.replace(channel, size=max(sizes)))
+
+    grids = [Grid(dataclasses.replace(template, size=s), seats, fine_at_any_size) for s in sizes]
+    safe_bits = grids[-1].least_safe_bits()
+    if config.num_bits:
+        channels = [grid.choose(config.num_bits) for grid in grids]
+    else:
+        signals = (min(1.0, HEADROOM * rung.signal) for rung in rungs)
+        grids = [dataclasses.replace(g, signal=s) for g, s in zip(grids, signals, strict=True)]
+        # One bit fewer on a large rung, which is seldom used, would coarsen the grid of them all.
+        least = grids[-1].least_safe_bits()
+        channels = [grid.widest(max(least, grid.least_safe_bits())) for grid in grids]
+    scale = min(channel.scale for channel in channels)
+    return [dataclasses.replace(channel, scale=scale) for channel in channels], safe_bits
 
 
 def _vote_channel(

@@ -23,15 +23,15 @@ class Grid:
       template: The channel, apart from its bits and scale.
       clients: The number of vectors in its sum.
       is_fine: Whether a channel's grid adds only a negligible part to ε.
+      signal: The largest ρ for which a scale must be safe.
     """
 
     template: Channel
     clients: int
     is_fine: Callable[[Channel], bool]
+    signal: float = 1.0
 
-    def choose(self, bits: int | None) -> Channel:
-        if bits is None:
-            return self.widest(self.least_safe_bits())
+    def choose(self, bits: int) -> Channel:
         if (channel := self.usable(bits)) is not None:
             return channel
         safe = self.least_safe_bits()
@@ -77,7 +77,8 @@ class Grid:
     def _at(self, bits: int, scale: float) -> Channel:
         return dataclasses.replace(self.template, bits=bits, scale=scale)
 
-    def _is_safe(self, channel: Channel, signal: float = 1.0) -> bool:
+    def _is_safe(self, channel: Channel, signal: float | None = None) -> bool:
+        signal = self.signal if signal is None else signal
         return wrap.wrap_ratio(channel, self.clients, signal) <= wrap.SAFE
 
     def _is_provable(self, channel: Channel) -> bool:

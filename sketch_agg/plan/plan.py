@@ -38,6 +38,15 @@ class Plan:
     values: Channel
     votes: Channel | None  # The adaptive clip's count.
     safe_bits: int  # The least b at which no update wraps.
+    # With compression_rate=auto this is the largest of several plans, which differ only in their
+    # size and bits. None costs more privacy than this one, so its accountant covers them all.
+    smaller: tuple["Plan", ...] = ()
+    signal: float = 1.0  # The largest ρ that this one is chosen for.
+
+    @property
+    def rungs(self) -> tuple["Plan", ...]:
+        """The plans that a round may follow, largest first."""
+        return (self, *self.smaller)
 
     @property
     def rotation(self) -> tuple[int, ...]:
@@ -63,7 +72,7 @@ class Plan:
     @property
     def wrap_risk(self) -> float:
         """Wrap error over the noise's if every client sent the same update of full norm."""
-        return wrap.wrap_ratio(self.values, self.schedule.seats)
+        return max(wrap.wrap_ratio(rung.values, self.schedule.seats) for rung in self.rungs)
 
     @functools.cached_property
     def accountant(self) -> Accountant:

@@ -23,12 +23,13 @@ class SketchShape:
 
     @classmethod
     def of(cls, config: AggregationConfig, dimension: int) -> "SketchShape":
-        size = dimension / config.compression_rate
+        """For a fixed compression_rate."""
+        size = dimension / float(config.compression_rate)
         if config.sparsity is not None:
             size = _MEASUREMENTS_PER_NONZERO * config.sparsity * math.log(max(dimension, 2))
         if size >= dimension:
             return cls(dimension, 1, dimension)
-        rows = config.num_repeats or (1 if config.decode_method == "mean" else _ROBUST_ROWS)
+        rows = sketch_rows(config)
         return cls(dimension, rows, math.ceil(size / rows))
 
     @property
@@ -53,6 +54,10 @@ class SketchShape:
         last = self.dimension % self.width
         own_block = self.width - last * (self.width - last) / self.dimension
         return (self.dimension - own_block) / self.size
+
+
+def sketch_rows(config: AggregationConfig) -> int:
+    return config.num_repeats or (1 if config.decode_method == "mean" else _ROBUST_ROWS)
 
 
 def rotation_factors(size: int) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sketch_agg.config.aggregation import AUTO
 from sketch_agg.plan.plan import Plan
 from sketch_agg.secagg.parameters import choose_parameters, traffic
 
@@ -44,4 +45,17 @@ def summarize(
         "key_upload_bytes": keys.key_upload_bytes,
         "key_download_bytes": keys.key_download_bytes,
         "model_download_bytes": _FLOAT_BYTES * plan.sketch.dimension,
+        "ladder": [_describe(rung) for rung in plan.rungs]
+        if config.compression_rate == AUTO
+        else None,
+    }
+
+
+def _describe(rung: Plan) -> dict[str, float]:
+    return {
+        "signal": rung.signal,
+        "compression_rate": rung.sketch.dimension / rung.sketch.size,
+        "num_bits": rung.values.bits,
+        "upload_bytes": rung.upload_bytes,
+        "bits_per_parameter": rung.bits_per_parameter,
     }

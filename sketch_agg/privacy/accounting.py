@@ -19,10 +19,12 @@ _LEAST_EPSILON = 1e-12
 # Beyond these a discretised privacy loss distribution is too coarse or too long, and RDP serves.
 _PLD_LEAST_DELTA = 1e-12
 _PLD_LEAST_MULTIPLIER = 0.1
+_PLD_MOST_EPSILON = 1e4
 
 
 def epsilon_from_rdp(orders: np.ndarray, rdp: np.ndarray, delta: float) -> float:
-    return float(rdp_privacy_accountant.compute_epsilon(orders, rdp, delta)[0])
+    """Rounding can leave a tiny divergence negative, which dp-accounting refuses."""
+    return float(rdp_privacy_accountant.compute_epsilon(orders, np.abs(rdp), delta)[0])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -41,9 +43,9 @@ def sampled_gaussian_epsilon(multiplier: float, rate: float, rounds: int, delta:
     """The least of three upper bounds: unsampled, RDP, and the pessimistic PLD."""
     event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier))
     orders = INTEGER_ORDERS[INTEGER_ORDERS <= 64]
-    by_rdp = dp_accounting.rdp.RdpAccountant(orders).compose(event, rounds).get_epsilon(delta)
-    bound = min(float(by_rdp), gaussian_epsilon(multiplier, rounds, delta))
-    if delta < _PLD_LEAST_DELTA or multiplier < _PLD_LEAST_MULTIPLIER:
+    curve = dp_accounting.rdp.RdpAccountant(orders).compose(event, rounds).rdp
+    bound = min(epsilon_from_rdp(orders, curve, delta), gaussian_epsilon(multiplier, rounds, delta))
+    if delta < _PLD_LEAST_DELTA or multiplier < _PLD_LEAST_MULTIPLIER or bound > _PLD_MOST_EPSILON:
         return bound
     interval = max(bound / math.sqrt(rounds) / 200, 2.5e-4 / multiplier)
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=interval)

@@ -16,7 +16,7 @@ from sketch_agg.runtime.program import Program, Values, slots
 from sketch_agg.runtime.threads import Threads
 from sketch_agg.runtime.tracer import is_per_client, trace
 from sketch_agg.runtime.values import to_python, to_tensors
-from sketch_agg.runtime.visit import Backend, ClientArgument, Visit, run_step
+from sketch_agg.runtime.visit import Backend, ClientArgument, Upload, Visit, run_step
 
 # By id, since hashing a computation serializes all of it.
 _programs: dict[int, Program] = {}
@@ -40,6 +40,7 @@ class ExecutionContext(tff.framework.SyncContext):
       default_num_clients: For computations with no argument at the clients.
       noise_seed: For experiments only. Derives every private key from this text and the number
         of the call, which voids the guarantee.
+      upload: The part of the sums that goes through SecAgg+, if the rest is padding.
     """
 
     def __init__(
@@ -47,10 +48,12 @@ class ExecutionContext(tff.framework.SyncContext):
         backend: Backend | None = None,
         default_num_clients: int = 0,
         noise_seed: str | None = None,
+        upload: Upload | None = None,
     ) -> None:
         self._backend = backend or Threads()
         self._default_num_clients = default_num_clients
         self._noise_seed = noise_seed
+        self._upload = upload
         self._calls = itertools.count()
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
@@ -88,6 +91,7 @@ class ExecutionContext(tff.framework.SyncContext):
                 arguments=arguments,
                 kept=kept,
                 noise_seed=seed,
+                upload=self._upload,
             )
             partial = self._backend.run(visit, range(size))
             kept = {

@@ -9,7 +9,7 @@ from sketch_agg.errors import RoundAbandoned, UnsupportedError
 from sketch_agg.runtime.intrinsics import MODULAR_SUM
 from sketch_agg.runtime.program import Program, Stage, Values
 from sketch_agg.runtime.threads import Threads
-from sketch_agg.runtime.visit import Backend, Partial, Visit
+from sketch_agg.runtime.visit import Backend, Partial, Upload, Visit
 from sketch_agg.secagg.packing import Field
 from sketch_agg.secagg.parameters import choose_parameters
 from sketch_agg.secagg.simulation import MaskedSum
@@ -26,33 +26,39 @@ def check_only_modular_sums(program: Program) -> None:
             )
 
 
-def fields_of(program: Program, stage: Stage) -> list[Field]:
-    """The vectors that a client sends in a stage. Their moduli must be constant powers of two."""
-    check_only_modular_sums(program)
+def upload_of(visit: Visit) -> Upload:
+    """What a client sends in a visit. Declared moduli must be constant powers of two."""
+    check_only_modular_sums(visit.program)
+    if visit.upload:
+        return visit.upload
     fields = []
-    for aggregation in stage.aggregations:
+    for aggregation in visit.stage.aggregations:
         for spec, slot in zip(aggregation.reducer.specs, aggregation.reducer.moduli, strict=True):
-            modulus = int(program.constants.get(slot, 0))
+            modulus = int(visit.program.constants.get(slot, 0))
             if modulus.bit_count() != 1 or not spec.shape.is_fully_defined():
                 raise UnsupportedError(
                     "Masking needs tensors of known shape and a constant modulus that is a power "
                     "of two. Use secagg=ideal for this computation."
                 )
             fields.append(Field(math.prod(spec.shape), modulus.bit_length() - 1))
-    return fields
+    return Upload(0, fields)
 
 
-def vectors_of(stage: Stage, values: Values) -> list[np.ndarray]:
+def vectors_of(stage: Stage, values: Values, fields: Sequence[Field]) -> list[np.ndarray]:
     """A finished client's input to the protocol."""
-    return [np.asarray(values[slot]).ravel() for a in stage.aggregations for slot in a.inputs]
+    whole = [np.asarray(values[slot]).ravel() for a in stage.aggregations for slot in a.inputs]
+    return [vector[: field.length] for vector, field in zip(whole, fields, strict=True)]
 
 
 def partial_of(stage: Stage, sums: Sequence[np.ndarray], survivors: int) -> Partial:
     """The protocol's output, as the result of a visit."""
     remaining = iter(sums)
-    totals = [
-        [next(remaining).reshape(s.shape) for s in a.reducer.specs] for a in stage.aggregations
-    ]
+
+    def padded(shape: Sequence[int]) -> np.ndarray:
+        prefix = next(remaining)
+        return np.pad(prefix, (0, math.prod(shape) - len(prefix))).reshape(shape)
+
+    totals = [[padded(spec.shape) for spec in a.reducer.specs] for a in stage.aggregations]
     return Partial(survivors, list(totals), {})
 
 
@@ -65,13 +71,13 @@ class Masked:
 
     def run(self, visit: Visit, clients: Sequence[int]) -> Partial:
         """The visit's other clients share their keys and then drop out, which costs the most."""
-        stage = visit.stage
+        stage, fields = visit.stage, upload_of(visit).fields
         parameters = choose_parameters(visit.size, *self._tolerances)
-        protocol = MaskedSum(parameters, fields_of(visit.program, stage))
+        protocol = MaskedSum(parameters, fields)
         self._threads.run_clients(
             visit,
             clients,
-            lambda _, client, values: protocol.add(client, vectors_of(stage, values)),
+            lambda _, client, values: protocol.add(client, vectors_of(stage, values, fields)),
         )
         return partial_of(stage, protocol.result(), len(protocol.survivors))
 
@@ -80,7 +86,7 @@ class Dropouts:
     """A backend whose clients each drop out with chance `rate`, whatever their data."""
 
     def __init__(
-        self, inner: Backend, rate: float, max_dropouts: int, seed: int | Sequence[int]
+        self, inner: Backend, rate: float, max_dropouts: int, seed: int | Sequence[int] | None
     ) -> None:
         self._inner = inner
         self._rate = rate

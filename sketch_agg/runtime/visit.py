@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,7 @@ from sketch_agg.runtime.graph import Graph
 from sketch_agg.runtime.program import Program, Slot, Stage, Step, Values
 from sketch_agg.runtime.reducers import Total
 from sketch_agg.runtime.values import to_tensors
+from sketch_agg.secagg.packing import Field
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,17 @@ class ClientArgument:
     items: Sequence[Any]
     member_type: tff.Type
     slots: tuple[Slot, ...]
+
+
+class Upload(NamedTuple):
+    """What clients really send of a round's sums: a prefix of each, modulo a power of two.
+
+    Attributes:
+      rung: Names `fields` to a real client, which finds them in its own plan.
+    """
+
+    rung: int
+    fields: Sequence[Field]
 
 
 @dataclasses.dataclass
@@ -58,6 +70,7 @@ class Visit:
     arguments: Sequence[ClientArgument]
     kept: dict[int, Values]  # From earlier stages.
     noise_seed: str | None = None
+    upload: Upload | None = None  # None: each sum whole, as the computation declares it.
 
     @property
     def stage(self) -> Stage:

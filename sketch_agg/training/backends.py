@@ -63,7 +63,9 @@ class Placement:
             backend = Masked(self.threads, config.max_dropouts, config.max_colluders)
         if config.dropout_rate == 0:
             return backend
-        return Dropouts(backend, config.dropout_rate, config.max_dropouts, (config.seed, releases))
+        # With public dropouts, who is left in a secret cohort would depend on who else is in it.
+        seed = (config.seed, releases) if plan.schedule.secret_rate is None else None
+        return Dropouts(backend, config.dropout_rate, config.max_dropouts, seed)
 
     def close(self) -> None:
         if self._cluster:

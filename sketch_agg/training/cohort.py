@@ -40,6 +40,12 @@ class Cohort(Sequence[ClientData]):
                 f"Client {user!r} has inputs of shape {inputs.shape} and targets of shape "
                 f"{targets.shape}. Make them {shapes[0]} and {shapes[1]}, like the test examples."
             )
+        for part, blank in zip((inputs, targets), self.no_examples, strict=True):
+            if not np.can_cast(part.dtype, blank.dtype, "same_kind"):
+                raise DataError(
+                    f"Client {user!r} has {part.dtype} values where the test examples have "
+                    f"{blank.dtype}. Give them the same type."
+                )
         digest = hashlib.sha256(f"{self.seed} {user}".encode()).digest()
         return ClientData(inputs, targets, np.frombuffer(digest[:16], "<i8"))
 

@@ -1,15 +1,18 @@
 """metrics.csv: one row for each round. Imports no TensorFlow."""
 
 import csv
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from sketch_agg import files
+from sketch_agg.errors import DataError
 
 # Empty cells were not measured. An abandoned round has no survivors.
 COLUMNS = (
     "round",
     "epsilon",
+    "epsilon_models",  # In place of epsilon, if the server is trusted.
     "upload_bytes",
     "survivors",
     "clip_norm",
@@ -23,11 +26,17 @@ Row = Mapping[str, float | None]
 
 def read_rows(path: Path) -> list[dict[str, float | None]]:
     """The complete rows. A crash may have cut the last one short."""
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    return [
-        {name: float(cell) if cell else None for name, cell in row.items()}
-        for row in csv.DictReader(lines)
-    ]
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1] if path.exists() else []
+        return [
+            {name: float(cell) if cell else None for name, cell in row.items()}
+            | {"round": float(row["round"])}
+            for row in csv.DictReader(lines)
+        ]
+    except (ValueError, TypeError, KeyError, csv.Error):
+        raise DataError(
+            f"{path} is damaged. Restore it, or delete it to go on without its rows."
+        ) from None
 
 
 class MetricsFile:
@@ -42,6 +51,8 @@ class MetricsFile:
         self.rows.append(row)
         with self._path.open("a", encoding="utf-8") as file:
             file.write(_line(row))
+            file.flush()
+            os.fsync(file.fileno())  # Else a checkpoint could outlive the rows before it.
 
 
 def _line(row: Row) -> str:

@@ -1,6 +1,9 @@
 """A task's Keras model, checked and ready to trace."""
 
 import itertools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -45,6 +48,17 @@ class Model:
         loss = tf.reduce_mean(self.task.loss(targets, self.keras(inputs, training=True)))
         return tf.add_n([loss, *self.keras.losses])
 
+    def check_can_be_saved(self) -> None:
+        """Else the run would fail at its end, with all of its privacy spent."""
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                self.keras.save(Path(folder, "model.keras"))
+            except (NotImplementedError, TypeError, ValueError) as error:
+                cause = " ".join(str(error).split())[:300]
+                raise DataError(
+                    f"Keras cannot save the model. Give each custom layer a get_config. {cause}"
+                ) from None
+
     def _try(self, inputs: tf.Tensor, targets: tf.Tensor) -> None:
         """Refuses a model that does not fit the data, or that learns outside its gradients."""
         try:
@@ -68,6 +82,12 @@ class Model:
 
 
 def _first_examples(task: Task) -> Examples:
+    is_one_pair = isinstance(task.test, tuple) and isinstance(next(iter(task.test), 0), np.ndarray)
+    if is_one_pair or isinstance(task.test, Iterator):
+        raise DataError(
+            "The task's test must be (inputs, targets) pairs that can be iterated again and again. "
+            "Write test=[(inputs, targets)]."
+        )
     for inputs, targets in itertools.chain(task.test, task.clients.values()):
         if len(inputs):
             return np.asarray(inputs[:_TRIAL_EXAMPLES]), np.asarray(targets[:_TRIAL_EXAMPLES])

@@ -10,7 +10,7 @@ from sketch_agg.config import Config
 from sketch_agg.errors import DataError, RoundAbandoned
 from sketch_agg.runtime.context import ExecutionContext, set_execution_context
 from sketch_agg.runtime.network import tensors
-from sketch_agg.runtime.secure import fields_of, vectors_of
+from sketch_agg.runtime.secure import vectors_of
 from sketch_agg.runtime.visit import Partial, Visit
 from sketch_agg.secagg.packing import Field
 from sketch_agg.secagg.parameters import choose_parameters
@@ -49,12 +49,12 @@ class Participant:
             argument = (fedavg.initial_state(), self._cohort(False, ""))
             ExecutionContext(rehearsal).invoke(fedavg.next, argument)
         self._visit = visit = rehearsal.visit
-        self.fields: Sequence[Field] = fields_of(visit.program, visit.stage)
+        self.rungs: Sequence[Sequence[Field]] = [rung.fields for rung in fedavg.plan.rungs]
         model = tensors.to_bytes(visit.broadcast)
         self.model_bytes = len(model)
-        self.vectors(model, False, "")  # Compiles now, so that no round waits for it.
+        self.vectors(model, False, "", 0)  # Compiles now, so that no round waits for it.
 
-    def vectors(self, model: bytes, trains: bool, seed: str) -> list[np.ndarray]:
+    def vectors(self, model: bytes, trains: bool, seed: str, rung: int) -> list[np.ndarray]:
         """`seed` orders the examples. The noise's key always comes from the operating system."""
         (data,) = self._visit.arguments
         visit = dataclasses.replace(
@@ -65,7 +65,7 @@ class Participant:
         values = visit.load(0)
         for step in visit.stage.clients:
             visit.run_step(step, 0, values)
-        return vectors_of(visit.stage, values)
+        return vectors_of(visit.stage, values, self.rungs[rung])
 
     def _cohort(self, trains: bool, seed: str) -> Cohort:
         return Cohort(

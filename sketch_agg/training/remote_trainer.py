@@ -50,14 +50,16 @@ class RemoteTrainer(Trainer):
         parameters = choose_parameters(
             plan.schedule.seats, config.max_dropouts, config.max_colluders
         )
-        if (limit := traffic(parameters, plan.fields).max_message_bytes) > MAX_MESSAGE_BYTES:
+        rungs = [rung.fields for rung in plan.rungs]
+        limit = max(traffic(parameters, fields).max_message_bytes for fields in rungs)
+        if limit > MAX_MESSAGE_BYTES:
             raise ConfigError(
                 f"An upload of {limit:,} bytes is over {MAX_MESSAGE_BYTES:,}. "
                 "Raise compression_rate."
             )
         hub = Hub(self._users, self.log.run, setting_terms(config) | model_terms(self._fedavg))
         with Listener(endpoint, hub, limit) as listener:
-            self._coordinator = Coordinator(listener, parameters, plan.fields, timeouts, self._say)
+            self._coordinator = Coordinator(listener, parameters, rungs, timeouts, self._say)
             yield listener
 
     def wait(self, stopped: Callable[[], bool]) -> bool:
@@ -72,12 +74,12 @@ class RemoteTrainer(Trainer):
     def _cohort(self) -> list[str]:
         return [self._users[member] for member in self._members]
 
-    def _secure_sum(self, model: bytes) -> Outcome:
+    def _secure_sum(self, model: bytes, rung: int) -> Outcome:
         if self._ledger.releases != self._dealt + 1:
             raise RuntimeError("This cohort is not the one that was charged. Call wait first.")
         number = self.rounds + 1
         try:
-            outcome = self._coordinator.sum(self._cohort, model)
+            outcome = self._coordinator.sum(self._cohort, model, rung)
         except RoundAbandoned as error:
             self._say(f"Round {number}: {error}")
             raise

@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import json
 import math
+import re
+import statistics
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from sketch_agg.plan.summary import summarize
 from sketch_agg.privacy.journal import Journal
 from sketch_agg.privacy.ledger import Ledger
 from sketch_agg.runtime.context import ExecutionContext, set_execution_context
-from sketch_agg.runtime.visit import Backend
+from sketch_agg.runtime.visit import Backend, Upload
 from sketch_agg.training import checkpoint
 from sketch_agg.training.backends import Placement
 from sketch_agg.training.cohort import PortableCohort
@@ -52,6 +54,7 @@ class Trainer:
                 f"One round at noise_multiplier={plan.noise_multiplier:g} spends more than "
                 f"epsilon={config.epsilon:g}. Leave noise_multiplier unset to calibrate it."
             )
+        self._fedavg.model.check_can_be_saved()
         self._evaluate = Evaluator(self._fedavg.model, self.placement.threads)
         spent = len(Journal(folder.ledger).entries) if folder.ledger.exists() else 0
         self._backend = backend or self.placement.backend(plan, spent)
@@ -72,10 +75,12 @@ class Trainer:
             return None
         spent = epsilon if math.isfinite(epsilon) and not config.repeatable_noise else None
         ledger.charge(members, self.rounds + 1, spent)
-        measurements = self._run_round(members)
+        rung = int(self._state.aggregator.rung)
+        measurements = self._run_round(members, rung)
         self.rounds += 1
-        row = {"round": self.rounds, "epsilon": spent, "upload_bytes": self.plan.upload_bytes}
-        row |= measurements
+        sent = self.plan.rungs[rung].upload_bytes
+        key = "epsilon_models" if config.mechanism == "central" else "epsilon"
+        row = {"round": self.rounds, key: spent, "upload_bytes": sent} | measurements
         if self.rounds % config.rounds_per_eval == 0 or self.rounds == config.total_rounds:
             row |= self.evaluate()
         self._log(row)
@@ -101,14 +106,22 @@ class Trainer:
             self._fedavg.model.keras.save(draft)
         evaluated = rows and rows[-1].get("test_accuracy") is not None
         scores = rows[-1] if evaluated else self.evaluate()
+        spent = summarize(
+            self.plan, ledger.participations, ledger.releases, config.repeatable_noise
+        )
+        stopped = self.rounds < config.total_rounds
+        if stopped and config.mechanism != "central":
+            # When the budget ran out depends on who was sampled, which voids amplification.
+            spent |= {"epsilon_amplified": None, "epsilon_models": spent["epsilon"]}
         summary = self._folder.write_summary(
-            summarize(self.plan, ledger.participations, ledger.releases, config.repeatable_noise)
+            spent
+            | self._mean_upload()
             | {
                 "task": config.task,
                 "rounds": self.rounds,
                 "rounds_charged": ledger.releases,
                 "rounds_abandoned": sum(row.get("survivors") is None for row in rows),
-                "stopped_by_budget": self.rounds < config.total_rounds,
+                "stopped_by_budget": stopped,
                 "secagg": config.secagg,
                 "test_accuracy": scores["test_accuracy"],
                 "test_loss": scores["test_loss"],
@@ -121,7 +134,13 @@ class Trainer:
         self.placement.close()
         return summary
 
-    def _run_round(self, members: np.ndarray) -> dict[str, float]:
+    def _mean_upload(self) -> dict[str, float]:
+        if not self._metrics.rows:
+            return {}
+        sent = statistics.mean(int(row["upload_bytes"] or 0) for row in self._metrics.rows)
+        return {"upload_bytes": sent, "bits_per_parameter": 8 * sent / self.plan.sketch.dimension}
+
+    def _run_round(self, members: np.ndarray, rung: int) -> dict[str, float]:
         seed = f"seed {self.config.seed} cohort {self._ledger.releases}"
         cohort = PortableCohort(
             source=self.placement.source,
@@ -132,11 +151,19 @@ class Trainer:
             seed=seed,
         )
         noise_seed = seed if self.config.repeatable_noise else None
-        context = ExecutionContext(self._backend, noise_seed=noise_seed)
+        upload = Upload(rung, self.plan.rungs[rung].fields)
+        context = ExecutionContext(self._backend, noise_seed=noise_seed, upload=upload)
         try:
             self._state, measurements = context.invoke(self._fedavg.next, (self._state, cohort))
         except RoundAbandoned:
             return {}
+        except tf.errors.InvalidArgumentError as error:
+            # TensorFlow's own message would quote the client's data.
+            places = re.findall(r"\{\{node (\S+)\}\}", error.message) or ["its step"]
+            raise DataError(
+                f"A client's examples do not fit the model, at {places[-1]}. Check that every "
+                "label and token is within the model's range, then run the same command again."
+            ) from None
         return {name: value.item() for name, value in measurements.items()}
 
     def _log(self, row: Row) -> None:

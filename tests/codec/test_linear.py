@@ -57,12 +57,10 @@ def test_new_hashes_need_no_new_compilation():
     def round_trip(x, hashes):
         return sketch.unsketch(sketch.sketch(x, hashes, shape), hashes, shape)
 
-    def program(number):
-        hashes = sketch.draw_hashes(seed(number), shape)
-        return round_trip.experimental_get_compiler_ir(tf.ones([50]), hashes)()
-
-    # XLA writes an argument that it takes for a constant into the program.
-    assert program(0) == program(1)
+    hashes = sketch.draw_hashes(seed(0), shape)
+    program = round_trip.experimental_get_compiler_ir(tf.ones([50]), hashes)()
+    # An argument that XLA takes for a constant is written into the program, and leaves this list.
+    assert "s32[8,2]" in program.splitlines()[0]
 
 
 def test_hashes_are_two_universal_with_fair_signs():

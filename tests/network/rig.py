@@ -38,12 +38,12 @@ def members_in(outcome):
 
 
 class Work:
-    parameters, fields, model_bytes = PARAMETERS, FIELDS, len(MODEL)
+    parameters, rungs, model_bytes = PARAMETERS, (FIELDS,), len(MODEL)
 
     def __init__(self, user):
         self.user, self.calls = user, 0
 
-    def vectors(self, model, trains, seed):
+    def vectors(self, model, trains, seed, rung):
         assert model == MODEL
         self.calls += 1
         vector = np.zeros(7, int)
@@ -100,7 +100,9 @@ class Rig(contextlib.ExitStack):
         self.listener = self.enter_context(Listener(endpoint, self.hub, TRAFFIC.max_message_bytes))
         self.port = self.listener.endpoint.port
         options = ServeConfig(**{"absence_timeout": 0, "reconnect_timeout": 0} | timeouts)
-        self.coordinator = Coordinator(self.listener, PARAMETERS, FIELDS, options, self.said.append)
+        self.coordinator = Coordinator(
+            self.listener, PARAMETERS, [FIELDS], options, self.said.append
+        )
 
     def join(self, user, budget=None, credential=None):
         member = Member(Work(user), budget or Budget(), self.said.append)

@@ -122,7 +122,7 @@ def test_any_frames_are_taken_or_rejected_by_both_sides(noise):
     place = hub.Hub(["0"], "run", {})
     session = place.admit(hello("0"), None)
     member = Member(Work("0"), budget := Budget(), print)
-    member.answer(Kind.SEAT, frames.SEAT.pack(bytes(16), 0, True))
+    member.answer(Kind.SEAT, frames.SEAT.pack(bytes(16), 0, True, 0))
     for frame in noise:
         place.receive(session, frame)
         with pytest.raises(ProtocolError):
@@ -139,7 +139,7 @@ def at_the_input(budget):
     server = Server(rigging.PARAMETERS, rigging.FIELDS)
     members = [Member(Work(u), budget if u == "0" else Budget(), print) for u in COHORT]
     for index, member in enumerate(members):
-        member.answer(Kind.SEAT, frames.SEAT.pack(server.round_id, index, True))
+        member.answer(Kind.SEAT, frames.SEAT.pack(server.round_id, index, True, 0))
     for _ in range(2):
         for index, member in enumerate(members):
             (reply,) = member.answer(Kind.REQUEST, server.request(index))
@@ -176,7 +176,7 @@ def test_no_input_leaves_when_the_ledger_cannot_be_written():
 def test_a_spent_client_declines_a_seat_whatever_the_server_says():
     member = Member(Work("0"), Budget(0), print)
     server = Server(rigging.PARAMETERS, rigging.FIELDS)
-    answers = member.answer(Kind.SEAT, frames.SEAT.pack(server.round_id, 0, True))
+    answers = member.answer(Kind.SEAT, frames.SEAT.pack(server.round_id, 0, True, 0))
     assert frames.read(answers[-1]) == (Kind.DECLINE, server.round_id)
     assert member.answer(Kind.REQUEST, server.request(0)) == []
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from network.rig import in_thread
+from network.rig import Budget, in_thread
 
 from sketch_agg.config.network import ServeConfig
 from sketch_agg.errors import ConfigError, DataError
@@ -83,9 +83,33 @@ def test_real_clients_with_their_own_files_train_the_model_that_simulation_does(
             np.testing.assert_allclose(real.arrays[name], array, atol=1e-3)
 
     noise_only = participant.vectors(
-        np.ones(participant.model_bytes // 4, "f").tobytes(), False, ""
+        np.ones(participant.model_bytes // 4, "f").tobytes(), False, "", 0
     )
     assert [vector.any() for vector in noise_only] == [False, False, True]  # Only the headcount.
+
+
+def test_real_clients_send_only_the_rung_that_auto_chose(tables):
+    auto = {"compression_rate": "auto", "noise_multiplier": 0.2, "num_bits": None}
+    auto |= {"hidden_size": 300, "total_rounds": 4, "l2_clip": 30, "test_data": tables / "test.csv"}
+    config = resolve_config(SETTINGS, auto)
+    served = folder_at(tables / "served")
+    server = RemoteTrainer(config, load_task(config), served, list("012"), print)
+    own = config.replace(data=tables / "0.csv", single_user=True)
+    participant = Participant(own, load_own_task(own, "0"))
+    with server.listening(Endpoint("127.0.0.1", 0), ServeConfig()) as listener:
+        links = [Link(listener.endpoint, user, print) for user in "012"]
+        clients = [
+            in_thread(link.take_part, Member(participant, Budget(), print), lambda *_: None, 30)
+            for link in links
+        ]
+        rows = []
+        while server.wait(lambda: False) and (row := server.step()):
+            rows.append(row)
+        listener.dismiss_clients(0)
+        assert [client.result(60) for client in clients] == [None] * 3
+    sent = [row["upload_bytes"] for row in rows]
+    assert sent[-1] < sent[0] and all(row["survivors"] == 2 for row in rows)
+    assert server.log.summary()["measured"]["upload_bytes"] == np.mean(sent)
 
 
 def test_a_client_keeps_only_its_own_rows_of_a_shared_file(tables):

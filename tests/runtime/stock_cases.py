@@ -65,6 +65,21 @@ def noise():
     return results
 
 
+def auto_uploads():
+    """The bytes of three rounds, at a signal that is far from where the rung would change."""
+    factory = sketch_agg.SketchedDPFactory(
+        noise_multiplier=0.02, clients_per_round=2, compression_rate="auto"
+    )
+    process = factory.create(tff.TensorType(np.float32, [50_000]))
+    state, sent = process.initialize(), []
+    for _ in range(3):
+        output = process.next(state, [np.zeros(50_000, np.float32)] * 2)
+        state = output.state
+        sent.append(output.measurements["upload_bytes"])
+    assert sent[-1] < sent[0]
+    return sent
+
+
 CASES = {
     "fed_avg": lambda: learn(algorithms.build_weighted_fed_avg(model_fn, sgd(0.1), sgd(1.0, 0.9))),
     "fed_sgd": lambda: weights(
@@ -74,6 +89,7 @@ CASES = {
     "sketched": lambda: weights(
         private_fed_avg(noise_multiplier=0, compression_rate=2, adaptive_clip=True, l2_clip=0.1)
     ),
+    "auto": auto_uploads,
     "noise": noise,
 }
 

@@ -38,6 +38,7 @@ def train(folder, **settings):
 
 def start(folder, rounds, task="linear", **settings):
     """Runs some rounds and stops there, as a killed process would."""
+    folder.mkdir(exist_ok=True)
     config = resolve_config(settings | {"task": f"training.tiny_tasks:{task}"})
     trainer = Trainer(config, load_task(config), RunFolder(folder))
     for _ in range(rounds):
@@ -54,12 +55,14 @@ def saved_weights(folder):
 
 def test_two_rounds_match_fedavg_written_in_numpy():
     settings = {"noise_multiplier": 0, "clients_per_round": 3, "l2_clip": 0.1, "client_epochs": 2}
-    fedavg = FedAvg(Config(**settings), tiny_tasks.task())
+    settings |= {"server_schedule": "cosine", "total_rounds": 3, "server_weight_decay": 0.1}
+    fedavg = FedAvg(Config(**settings, average_fraction=0.5), tiny_tasks.task())
     cohort = [tiny_tasks.examples(i, 7 * i) for i in range(3)]
     state = fedavg.initial_state()
     weights, momentum = np.vstack(state.weights.trainable), 0
     rate, server_rate = fedavg.config.client_learning_rate, fedavg.config.server_learning_rate
-    for _ in range(2):
+    history = []
+    for cosine in (1, 0.75):
         updates = []
         for inputs, targets in cohort:
             local, rows = weights.copy(), np.c_[inputs, np.ones(len(inputs))]
@@ -68,10 +71,13 @@ def test_two_rounds_match_fedavg_written_in_numpy():
                 local -= rate * rows.T @ error / len(rows)
             updates.append((local - weights) / max(1, np.linalg.norm(local - weights) / 0.1))
         momentum = 0.9 * momentum + np.mean(updates, 0)
-        weights = weights + server_rate * momentum
+        weights = weights + cosine * server_rate * (momentum - 0.1 * weights)
+        history.append(weights)
         data = [ClientData(*own, np.zeros(2, np.int64)) for own in cohort]
         state, _ = ExecutionContext().invoke(fedavg.next, (state, data))
     np.testing.assert_allclose(np.vstack(state.weights.trainable), weights, atol=1e-6)
+    average = np.average(history, 0, weights=[1, 2])
+    np.testing.assert_allclose(np.vstack(state.average), average, atol=1e-6)
     tff.test.assert_not_contains_unsecure_aggregation(fedavg.next)
     (stage,) = [stage for stage in program_of(fedavg.next).stages if stage.visits_clients]
     assert [a.intrinsic for a in stage.aggregations] == ["federated_secure_modular_sum"]
@@ -161,6 +167,8 @@ def test_empty_and_broken_clients_do_no_harm(tmp_path):
     ("settings", "message"),
     [
         ({"task": "batch_norm"}, "GroupNormalization"),
+        ({"task": "unsavable"}, "get_config"),
+        ({"task": "one_shot_test"}, "again and again"),
         ({"task": "missing"}, "has no function"),
         ({"clients_per_round": 13}, "at most 12"),
         ({"dropout_rate": 0.6}, "Raise max_dropouts"),
@@ -171,6 +179,45 @@ def test_a_refused_run_leaves_nothing_behind(tmp_path, capsys, settings, message
     assert main(["train", *flags(tmp_path / "run", **settings)]) != 0
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("task", ["large_labels", "float_labels"])
+def test_labels_that_do_not_fit_are_refused_and_not_shown(tmp_path, capsys, task):
+    assert main(["train", *flags(tmp_path, task)]) == 1
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "lient" in message and "4242" not in message
+
+
+def test_damaged_metrics_are_named(tmp_path, capsys):
+    start(tmp_path, 2)
+    (tmp_path / "metrics.csv").write_text("round,epsilon\n\0\0,1\n")
+    assert main(["train", *flags(tmp_path)]) == 1
+    assert "metrics.csv is damaged" in capsys.readouterr().err
+
+
+def test_a_trusted_server_has_no_epsilon_in_the_metrics(tmp_path):
+    summary = train(tmp_path, mechanism="central")
+    last = read_rows(tmp_path / "metrics.csv")[-1]
+    assert last["epsilon"] is None
+    assert last["epsilon_models"] == pytest.approx(summary["epsilon_models"])
+
+
+def test_a_poisson_run_that_its_budget_stops_claims_no_amplification(tmp_path):
+    summary = train(tmp_path, sampling="poisson", noise_multiplier=3, epsilon=2, total_rounds=100)
+    assert summary["stopped_by_budget"] and summary["epsilon_amplified"] is None
+    assert summary["epsilon_models"] == summary["epsilon"] <= 2
+
+
+def test_auto_counts_its_bytes_and_survives_a_resume_and_masking(tmp_path):
+    settings = {"task": "wide", "compression_rate": "auto", "repeatable_noise": True}
+    summary = train(tmp_path / "whole", **settings)
+    start(tmp_path / "resumed", 3, secagg="masked", **settings)
+    train(tmp_path / "resumed", secagg="masked", **settings)
+    whole, resumed = (read_rows(tmp_path / run / "metrics.csv") for run in ("whole", "resumed"))
+    assert whole == resumed
+    sent = [row["upload_bytes"] for row in whole]
+    assert sent[0] == summary["ladder"][0]["upload_bytes"] > sent[-1]
+    assert summary["bits_per_parameter"] == pytest.approx(8 * np.mean(sent) / 1603)
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, capsys, monkeypatch):

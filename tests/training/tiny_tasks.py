@@ -35,6 +35,44 @@ def dropout(config):
 
 
 @sketch_agg.task_defaults(**linear.defaults)
+def wide(config):
+    return task(lambda: [layers.Dense(200)])
+
+
+class Doubled(layers.Layer):
+    def __init__(self, helper):
+        super().__init__()
+
+    def call(self, inputs):
+        return 2 * inputs
+
+
+@sketch_agg.task_defaults(**linear.defaults)
+def unsavable(config):
+    return task(lambda: [Doubled(object())])
+
+
+@sketch_agg.task_defaults(**linear.defaults)
+def one_shot_test(config):
+    return dataclasses.replace(task(), test=iter(task().test))
+
+
+def with_labels(labels):
+    clients = {str(user): (examples(user, 2)[0], np.array(labels)) for user in range(4)}
+    return dataclasses.replace(task(), clients=clients)
+
+
+@sketch_agg.task_defaults(**linear.defaults)
+def large_labels(config):
+    return with_labels([0, 4242])
+
+
+@sketch_agg.task_defaults(**linear.defaults)
+def float_labels(config):
+    return with_labels([0, 4242.5])
+
+
+@sketch_agg.task_defaults(**linear.defaults)
 def batch_norm(config):
     return task(lambda: [layers.BatchNormalization()])
 

@@ -28,7 +28,8 @@ def by_round(results: Sequence[Result], title: str, slack: float) -> Drawing:
         (line,) = accuracy.plot(rounds, 100 * values, ms=3.5, markevery=every, **style)
         # Lines often coincide in these panels, so each has its markers at other rounds.
         style |= {"ms": 3.5, "markevery": (index / 40, 0.2)}
-        epsilon.plot(*curve(result, "epsilon"), drawstyle="steps-post", **style)
+        spent = "epsilon_models" if result.settings["mechanism"] == "central" else "epsilon"
+        epsilon.plot(*curve(result, spent), drawstyle="steps-post", **style)
         upload.plot(*curve(result, "upload_bytes"), drawstyle="steps-post", **style)
         name = words.name(result.settings, names)
         entries.append(
@@ -63,7 +64,7 @@ def curve(result: Result, column: str) -> tuple[np.ndarray, np.ndarray]:
     values = np.concatenate([run.history[column] for run in result.runs])
     measured = ~np.isnan(values)
     rounds, index = np.unique(rounds[measured], return_inverse=True)
-    if column != "epsilon":
+    if not column.startswith("epsilon"):
         return rounds, np.bincount(index, values[measured]) / np.bincount(index)
     largest = np.zeros(len(rounds))
     np.maximum.at(largest, index, values[measured])

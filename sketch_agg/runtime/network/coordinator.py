@@ -24,17 +24,17 @@ class Outcome(NamedTuple):
 
 
 class Coordinator:
-    """Its methods block, and are for one thread."""
+    """Its methods block, and are for one thread. A round asks for one of `rungs`."""
 
     def __init__(
         self,
         listener: Listener,
         parameters: Parameters,
-        fields: Sequence[Field],
+        rungs: Sequence[Sequence[Field]],
         timeouts: ServeConfig,
         say: Callable[[str], None],
     ) -> None:
-        self._listener, self._parameters, self._fields = listener, parameters, fields
+        self._listener, self._parameters, self._rungs = listener, parameters, rungs
         self._timeouts, self._say = timeouts, say
         self._seating = Seating(listener.hub, parameters, timeouts.absence_timeout)
 
@@ -51,12 +51,13 @@ class Coordinator:
             time.sleep(_POLL)
         return True
 
-    def sum(self, cohort: Sequence[str], model: bytes) -> Outcome:
+    def sum(self, cohort: Sequence[str], model: bytes, rung: int = 0) -> Outcome:
         """Runs one round. Raises RoundAbandoned if it gives no sum."""
 
         async def run() -> Outcome:
             seats, hub = self._seating.seats(cohort), self._listener.hub
-            round_ = Round(hub, seats, self._parameters, self._fields, model, self._timeouts)
+            fields = self._rungs[rung]
+            round_ = Round(hub, seats, self._parameters, rung, fields, model, self._timeouts)
             return Outcome(await round_.run(), round_.survivors, round_.traffic())
 
         return self._listener.run(run())

@@ -15,8 +15,8 @@ PROCESS_BYTES = 16
 # The model goes in pieces, so that the server buffers little for each client.
 PIECE_BYTES = 2**18
 MAX_HELLO_BYTES = HEADER_BYTES + PROCESS_BYTES + MAX_ID_BYTES
-# The round's id, the client's index in it, and whether it trains or only adds noise.
-SEAT = struct.Struct(f"<{ROUND_ID_BYTES}sI?")
+# The round's id, the client's index in it, whether it trains or only adds noise, and the rung.
+SEAT = struct.Struct(f"<{ROUND_ID_BYTES}sI?B")
 READY = struct.Struct("?")
 
 

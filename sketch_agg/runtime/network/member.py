@@ -19,10 +19,10 @@ class Work(Protocol):
     """A client's computation, built from its own settings."""
 
     parameters: Parameters
-    fields: Sequence[Field]
+    rungs: Sequence[Sequence[Field]]  # The uploads that a round may ask for.
     model_bytes: int
 
-    def vectors(self, model: bytes, trains: bool, seed: str) -> Sequence[np.ndarray]:
+    def vectors(self, model: bytes, trains: bool, seed: str, rung: int) -> Sequence[np.ndarray]:
         """The noisy input to the secure sum. It holds noise alone unless `trains`."""
 
 
@@ -37,6 +37,7 @@ class Budget(Protocol):
 class _Seat:
     round_id: bytes
     trains: bool
+    rung: int
     client: Client
     model: bytearray = dataclasses.field(default_factory=bytearray)
     # By request. The protocol answers each once, but an answer can be lost on its way.
@@ -72,14 +73,16 @@ class Member:
         seat.model += body
         return []
 
-    def _sit(self, round_id: bytes, index: int, trains: bool) -> list[bytes]:
+    def _sit(self, round_id: bytes, index: int, trains: bool, rung: int) -> list[bytes]:
         if self._seat and self._seat.round_id == round_id:
             self._seat.model.clear()  # On a new connection, the model is sent from its start.
             return []
-        client = Client(self.work.parameters, self.work.fields, index, round_id)
+        if rung >= len(self.work.rungs):
+            raise ProtocolError(f"This client's plan has no sketch size number {rung}.")
+        client = Client(self.work.parameters, self.work.rungs[rung], index, round_id)
         if trains and not self._budget.allows_round():
             return self._decline(round_id, "Refused a round that would exceed max_epsilon.")
-        self._seat = _Seat(round_id, trains, client)
+        self._seat = _Seat(round_id, trains, rung, client)
         return []
 
     def _reply(self, seat: _Seat, request: bytes) -> list[bytes]:
@@ -89,7 +92,7 @@ class Member:
         if sends_input := seat.client.stage == Stage.MASKED_INPUT:
             model = bytes(seat.model)
             check_size(model, self.work.model_bytes)
-            vectors = self.work.vectors(model, seat.trains, seat.round_id.hex())
+            vectors = self.work.vectors(model, seat.trains, seat.round_id.hex(), seat.rung)
         try:
             reply = frames.write(Kind.REPLY, seat.client.respond(request, vectors))
         except RoundAbandoned as error:

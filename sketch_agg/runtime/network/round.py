@@ -31,12 +31,14 @@ class Round:
         hub: Hub,
         seats: Sequence[Seat],
         parameters: Parameters,
+        rung: int,
         fields: Sequence[Field],
         model: bytes,
         timeouts: ServeConfig,
     ) -> None:
         self._hub, self._seats, self._timeouts = hub, seats, timeouts
         self._server = Server(parameters, fields)
+        self._rung = rung
         self._indices = {seat.user: index for index, seat in enumerate(seats)}
         self._model = [frames.write(Kind.MODEL, p) for p in cut(model, frames.PIECE_BYTES)]
         self._model_bytes = len(model)
@@ -119,7 +121,8 @@ class Round:
         run, request = [], self._server.request(index)
         if self._greeted.get(index) is not session:
             self._greeted[index] = session
-            seat = frames.SEAT.pack(self._server.round_id, index, self._seats[index].trains)
+            trains = self._seats[index].trains
+            seat = frames.SEAT.pack(self._server.round_id, index, trains, self._rung)
             run.append(frames.write(Kind.SEAT, seat))
         model_bytes = 0
         if self._server.stage == Stage.MASKED_INPUT:

@@ -1,0 +1,39 @@
+"""The sketch sizes among which compression_rate=auto chooses."""
+
+import math
+from typing import NamedTuple
+
+from sketch_agg.config import AggregationConfig
+from sketch_agg.plan.shape import SketchShape, sketch_rows
+
+# A rung's bits are safe for this many times the signal that it is chosen for.
+HEADROOM = 4.0
+_STEP = 1.5
+_MAX_RUNGS = 12
+# A shorter sum would say too little about the signal.
+_LEAST_SIZE = 64
+
+
+class Rung(NamedTuple):
+    sketch: SketchShape
+    signal: float  # The largest ρ at which the sketch's error is within its allowance.
+
+
+def ladder(config: AggregationConfig, dimension: int, noise_error: float) -> list[Rung]:
+    """From a sketch for identical updates down to one for unrelated ones. Errors are in c²."""
+    allowed = config.sketch_error_fraction * noise_error
+
+    def rate_for(signal: float) -> float:
+        return max(1.0, min(1 / sketch_rows(config) + allowed / signal, dimension / _LEAST_SIZE))
+
+    # The mean of n unrelated updates has ρ = 1/n, or less if they are shorter than the clip.
+    least, most = rate_for(1.0), rate_for(0.5 / config.clients_per_round)
+    if least < _STEP:
+        least = 1.0
+    steps = min(round(math.log(most / least, _STEP)), _MAX_RUNGS - 1)
+    rates = [least * (most / least) ** (step / max(steps, 1)) for step in range(steps + 1)]
+    shapes = [SketchShape.of(config.replace(compression_rate=rate), dimension) for rate in rates]
+    # With several rows, a mild rate may give no fewer values than the rung above.
+    by_size = {shape.size: shape for shape in reversed(shapes) if shape.size <= shapes[0].size}
+    first, *others = (by_size[size] for size in sorted(by_size, reverse=True))
+    return [Rung(first, 1.0), *(Rung(s, min(1.0, allowed / s.error_factor)) for s in others)]
