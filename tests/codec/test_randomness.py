@@ -23,6 +23,14 @@ def test_keystream_matches_cryptography(key, nonce):
     assert blocks.numpy().T.tobytes() == expected
 
 
+def test_a_long_draw_uses_each_word_of_the_keystream_once():
+    size = 3 * 2048
+    cipher = algorithms.ChaCha20(KEY.numpy().tobytes(), bytes(16))
+    expected = np.frombuffer(Cipher(cipher, None).encryptor().update(bytes(8 * size)), "<u4")
+    drawn = compiled(lambda key: chacha.random_bits(chacha.Stream(key), size))(KEY).numpy()
+    np.testing.assert_array_equal(np.sort(drawn.view("<u4")), np.sort(expected))
+
+
 def test_keys_are_fresh_in_every_bit_whatever_the_seed():
     draw = tf.function(entropy.fresh_key)
     tf.random.set_seed(0)
