@@ -27,7 +27,7 @@ from sketch_agg.errors import ConfigError  # noqa: E402
 from sketch_agg.experiments.audit import audit  # noqa: E402
 from sketch_agg.experiments.dme import Estimator, measure  # noqa: E402
 from sketch_agg.experiments.vectors import Generated  # noqa: E402
-from sketch_agg.plan import Plan, make_plan, theory  # noqa: E402
+from sketch_agg.plan import Plan, make_plan, theory, wrap  # noqa: E402
 from sketch_agg.privacy.accounting import INTEGER_ORDERS  # noqa: E402
 from sketch_agg.privacy.search import boundary  # noqa: E402
 
@@ -91,8 +91,11 @@ def plan_by_rdp(mechanism: str, clients: int, rate: float, num_bits: int | None)
             return False
 
     # From below, since a noise that is too large for the modulus fails too.
-    enough = next(filter(meets, np.geomspace(4, 16, 15)), None)
-    return plan(noise_multiplier=boundary(meets, enough, 4, 1e-4)) if enough else None
+    if (enough := next(filter(meets, np.geomspace(4, 16, 15)), None)) is None:
+        return None
+    found = plan(noise_multiplier=boundary(meets, enough, 4, 1e-4))
+    # Wrapping shrinks the estimate, which would flatter one whose error is far above its norm.
+    return found if found.wrap_risk <= wrap.SAFE else None
 
 
 def fewest_bits(mechanism: str, central: Plan, central_error: float) -> Row:
@@ -124,7 +127,7 @@ def fewest_bits(mechanism: str, central: Plan, central_error: float) -> Row:
         "num_bits": b,
         "noise_multiplier": plan(b).noise_multiplier,
         "error_over_central": measured(b),
-        "with_one_bit_fewer": measured(b - 1),  # Empty if no such plan proves that ε.
+        "with_one_bit_fewer": measured(b - 1),  # Empty if that wraps, or cannot prove the ε.
     }
 
 
