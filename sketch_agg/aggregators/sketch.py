@@ -1,7 +1,7 @@
 """The sketch alone, around any inner TFF aggregator."""
 
 import collections
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -12,13 +12,13 @@ from sketch_agg.codec import sketch
 from sketch_agg.codec.compile import compiled
 from sketch_agg.codec.decode import decode
 from sketch_agg.config import AggregationConfig
-from sketch_agg.config.aggregation import MAX_PARAMETERS
+from sketch_agg.config.aggregation import AUTO, MAX_PARAMETERS
 from sketch_agg.config.settings import number
 from sketch_agg.errors import ConfigError
 from sketch_agg.plan.shape import SketchShape
 
-_Weighted = tff.aggregators.WeightedAggregationFactory
-_Unweighted = tff.aggregators.UnweightedAggregationFactory
+_Weighted: TypeAlias = tff.aggregators.WeightedAggregationFactory
+_Unweighted: TypeAlias = tff.aggregators.UnweightedAggregationFactory
 
 
 class State(NamedTuple):
@@ -47,7 +47,7 @@ class SketchFactory:
         if cls is not SketchFactory:
             return super().__new__(cls)
         # TFF tells the two kinds apart by their class.
-        weighted = isinstance(inner_factory, _Weighted)
+        weighted = isinstance(inner_factory, tff.aggregators.WeightedAggregationFactory)
         return super().__new__(_WeightedSketchFactory if weighted else _UnweightedSketchFactory)
 
     def __init__(
@@ -67,7 +67,7 @@ class SketchFactory:
                 "inner_factory must be a TFF aggregation factory, such as "
                 f"tff.aggregators.MeanFactory(), not {inner_factory!r:.80}."
             )
-        if str(compression_rate).strip().lower() == "auto":
+        if str(compression_rate).strip().lower() == AUTO:
             raise ConfigError(
                 "compression_rate=auto needs the noisy sums of SketchedDPFactory. Use that "
                 "factory, or give a number."

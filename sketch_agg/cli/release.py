@@ -4,7 +4,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from sketch_agg.config import AggregationConfig
-from sketch_agg.config.aggregation import MAX_PARAMETERS
+from sketch_agg.config.aggregation import AUTO, MAX_PARAMETERS
 from sketch_agg.config.settings import Settings, integer, setting
 from sketch_agg.errors import ConfigError
 
@@ -44,7 +44,7 @@ def plan_round(flags: Settings) -> "Plan":
 
     settings = flags.to_dict()
     dimension = settings.pop("num_parameters")
-    if settings["compression_rate"] == "auto":
+    if settings["compression_rate"] == AUTO:
         raise ConfigError(
             "compression_rate=auto learns from earlier rounds, and this command runs single "
             "ones. Give a number; `sketch-agg plan` recommends one."

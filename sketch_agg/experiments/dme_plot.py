@@ -30,7 +30,7 @@ def plot_errors(table: pd.DataFrame, varied: list[str], path: Path) -> None:
         values = sorted(table[across].unique())
         axes.set_xticks(values, [f"{value:g}" for value in values])
         axes.set_xticks([], minor=True)
-    if table.measured_error.min() > 0:
+    if 0 < 10 * table.measured_error.min() < table.measured_error.max():
         axes.set_yscale("log")
     axes.set(xlabel=across, ylabel="squared error / c²", title="Measured (dots), predicted (lines)")
     axes.grid(alpha=0.3)
