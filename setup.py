@@ -77,6 +77,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            "scikit-learn",
             "types-PyYAML",
         ],
     },

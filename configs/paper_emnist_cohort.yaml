@@ -14,6 +14,7 @@ client_batch_size: 20
 client_epochs: 1
 server_learning_rate: 1.0
 server_momentum: 0.9
+average_fraction: 0
 
 mechanism: skellam
 num_bits: 16

@@ -20,6 +20,7 @@ client_batch_size: 16
 client_epochs: 1
 server_learning_rate: 1.78
 server_momentum: 0.9
+average_fraction: 0
 
 mechanism: skellam
 num_bits: 18

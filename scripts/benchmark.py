@@ -1,15 +1,12 @@
-"""Times sketch-agg beside stock TensorFlow Federated, on the same cores and in the same run.
+"""Times sketch-agg beside its peers, on the same cores and in the same run.
 
-Usage: python scripts/benchmark.py [CASE...] [--femnist=FOLDER] [--stackoverflow=FILE]
-
-Each measurement has a process of its own, and times the rounds after an untimed first one.
-TFF's worker listens on every interface, so it runs through scripts/loopback.
+Each measurement has a process of its own, and is the median of the rounds after an untimed first.
+TFF's worker, torchrun and Ray listen on every interface, so all run through scripts/loopback.
 """
 
 import argparse
 import json
-import resource
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
@@ -20,143 +17,73 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 DIMENSION, CLIENTS = 1_018_174, 100
+Figures = dict[str, float]
 
 
-def median_seconds(run_round: Callable[[], Any], rounds: int) -> float:
-    def timed() -> float:
-        start = time.perf_counter()
-        run_round()
-        return time.perf_counter() - start
-
-    run_round()
-    return statistics.median(timed() for _ in range(rounds))
-
-
-def time_aggregation(factory: Any, rounds: int) -> float:
-    import numpy as np
-    import tensorflow_federated as tff
-
-    process = factory.create(tff.TensorType(np.float32, [DIMENSION]))
-    updates = np.random.default_rng(0).standard_normal((CLIENTS, DIMENSION), np.float32)
-    updates /= 2 * DIMENSION**0.5
-    state = process.initialize()
-    return median_seconds(lambda: process.next(state, list(updates)), rounds)
+def run_quietly(*command: Any) -> float:
+    """Gives the seconds that it took."""
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:  # Not a pipe, which TFF's worker would hold open.
+        if subprocess.run([HERE / "loopback", *command], stdout=log, stderr=log).returncode:
+            log.seek(0)
+            sys.exit(log.read()[-3000:])
+    return time.perf_counter() - start
 
 
-def our_aggregation(rounds: int, **settings: Any) -> float:
-    """As a library user runs it, with none of the commands' process-wide tuning."""
-    import sketch_agg
+def figures_of(*command: Any) -> Figures:
+    """Runs a command whose last argument, added here, is the file for its result."""
+    with tempfile.NamedTemporaryFile() as result:
+        run_quietly(*command, result.name)
+        return json.load(result)
 
-    sketch_agg.set_execution_context()
-    factory = sketch_agg.SketchedDPFactory(
-        noise_multiplier=0.5, clients_per_round=CLIENTS, adaptive_clip=True, **settings
+
+def measure(job: str, **arguments: Any) -> Figures:
+    return figures_of(sys.executable, HERE / "bench_jobs.py", job, json.dumps(arguments))
+
+
+def show(label: str, ours: Figures, **peers: Figures) -> None:
+    seconds = ours["seconds"]
+    others = (
+        f"; {k} {v['seconds']:.3g} s, {v['seconds'] / seconds:.1f}x" for k, v in peers.items()
     )
-    return time_aggregation(factory, rounds)
+    print(f"{label}: {seconds:.3g} s{''.join(others)}", flush=True)
 
 
-def stock_aggregation(rounds: int) -> float:
-    import tensorflow_federated as tff
-    from google._upb import _message
-
-    _message.SetAllowOversizeProtos(True)  # Its factories nest deeper than protobuf allows.
-    tff.backends.test.set_sync_test_cpp_execution_context()
-    return time_aggregation(tff.learning.ddp_secure_aggregator(0.5, CLIENTS, zeroing=False), rounds)
-
-
-def our_round(rounds: int, **settings: Any) -> float:
-    """All that `train` does in a round without evaluation: ledger, data, logs and checkpoint."""
-    from sketch_agg.runtime.process import configure_process
-
-    configure_process()
-    from sketch_agg.training.folder import RunFolder
-    from sketch_agg.training.resolve import load_task, resolve_config
-    from sketch_agg.training.trainer import Trainer
-
-    config = resolve_config(settings | {"rounds_per_eval": 1000})
+def commands(_: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        trainer = Trainer(config, load_task(config), RunFolder(Path(folder)))
-        if rounds == 0:
-            trainer.step()
-            return 0
-        return median_seconds(trainer.step, rounds)
-
-
-def stock_round(rounds: int, **settings: Any) -> float:
-    """FedAvg with no privacy, on the same model and cohorts. Datasets are made beforehand."""
-    import itertools
-
-    import tensorflow as tf
-    import tensorflow_federated as tff
-
-    from sketch_agg.privacy.sampling import ShuffleSampler
-    from sketch_agg.training.resolve import load_task, resolve_config
-
-    config = resolve_config(settings)
-    task = load_task(config)
-    users = list(task.clients)
-    sampler = ShuffleSampler(len(users), config.clients_per_round, config.seed)
-    cohorts = [
-        [
-            tf.data.Dataset.from_tensor_slices(task.clients[users[i]]).batch(
-                config.client_batch_size
-            )
-            for i in cohort
-        ]
-        for cohort in itertools.islice(sampler.cohorts(), rounds + 1)
-    ]
-    loss = task.loss
-    if not isinstance(loss, tf.keras.losses.Loss):
-        loss = type("Loss", (tf.keras.losses.Loss,), {"call": staticmethod(loss)})()
-    spec, sgd = cohorts[0][0].element_spec, tff.learning.optimizers.build_sgdm
-    process = tff.learning.algorithms.build_unweighted_fed_avg(
-        lambda: tff.learning.models.from_keras_model(task.model_fn(), loss, spec),
-        sgd(config.client_learning_rate),
-        sgd(config.server_learning_rate, config.server_momentum),
+        for arguments in (
+            ["--help"],
+            ["plan", "--task=emnist"],
+            ["train", "--total_rounds=1", f"--output_dir={folder}/one"],
+            ["train", f"--output_dir={folder}/all"],
+            ["report", f"{folder}/all"],
+        ):
+            seconds = run_quietly(sys.executable, "-m", "sketch_agg", *arguments)
+            show(" ".join(arguments).replace(folder, "runs"), {"seconds": seconds})
+        summary = json.loads(Path(folder, "all", "summary.json").read_text())
+    line = (
+        "digits: {test_accuracy:.1%}, ε = {epsilon:.4g}, {bits_per_parameter:.3g} bits a parameter"
     )
-    state, remaining = process.initialize(), iter(cohorts)
-    return median_seconds(lambda: process.next(state, next(remaining)), rounds)
+    print(line.format_map(summary))
 
 
-def measure(function: Callable[..., float], **arguments: Any) -> dict[str, float]:
-    """Runs a function of this file in a new process. Gives its `seconds` and peak `gigabytes`."""
-    with tempfile.TemporaryDirectory() as folder:
-        log, result = Path(folder, "log"), Path(folder, "result")
-        job = json.dumps([function.__name__, arguments, str(result)])
-        with log.open("w") as output:  # Not a pipe, which TFF's worker would hold open.
-            command = [HERE / "loopback", sys.executable, __file__, "--job", job]
-            if subprocess.run(command, stdout=output, stderr=output).returncode:
-                sys.exit(log.read_text()[-3000:])
-        return json.loads(result.read_text())
-
-
-def run_job(name: str, arguments: dict[str, Any], result: str) -> None:
-    import psutil
-
-    try:
-        seconds = globals()[name](**arguments)
-    finally:
-        for worker in psutil.Process().children():
-            worker.kill()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    Path(result).write_text(json.dumps({"seconds": seconds, "gigabytes": peak}))
-
-
-def show(label: str, ours: dict[str, float], stock: dict[str, float]) -> None:
-    ratio = stock["seconds"] / ours["seconds"]
-    print(
-        f"{label}: {ours['seconds']:.2f} s, stock {stock['seconds']:.2f} s, {ratio:.1f}x",
-        flush=True,
-    )
+def compare_aggregation(rounds: int, d: int, n: int, cases: list[tuple[str, float]]) -> None:
+    sizes = {"rounds": rounds, "dimension": d, "clients": n}
+    stock = measure("stock_aggregation", **sizes)
+    for mechanism, rate in cases:
+        ours = measure("our_aggregation", **sizes, mechanism=mechanism, compression_rate=rate)
+        show(f"Aggregation, d = {d:,}, n = {n:,}, r = {rate}, {mechanism}", ours, TFF=stock)
 
 
 def aggregation(options: argparse.Namespace) -> None:
-    stock = measure(stock_aggregation, rounds=options.rounds)
-    cases = [("gaussian", 10), ("gaussian", 1), ("skellam", 10), ("discrete_gaussian", 10)]
-    for mechanism, rate in [*cases, ("central", 10)]:
-        ours = measure(
-            our_aggregation, rounds=options.rounds, mechanism=mechanism, compression_rate=rate
-        )
-        show(f"Aggregation, {mechanism}, r = {rate}", ours, stock)
+    others = [(mechanism, 10) for mechanism in ("skellam", "discrete_gaussian", "central")]
+    cases = [("gaussian", rate) for rate in (1, 10, 200)] + others
+    compare_aggregation(options.rounds, DIMENSION, CLIENTS, cases)
+
+
+def sizes(options: argparse.Namespace) -> None:
+    for d, n in ((10**3, 10), (10**3, 10**4), (10**5, 10**3), (10**7, 10)):
+        compare_aggregation(options.rounds, d, n, [("gaussian", 10)])
 
 
 def task_settings(task: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -166,28 +93,82 @@ def task_settings(task: str, options: argparse.Namespace) -> dict[str, Any]:
         flag, settings = task, {"compression_rate": 10, "public_fraction": 0.15}
     if getattr(options, flag) is None:
         sys.exit(f"This case needs data. Set --{flag}.")
-    return {"task": task, "data": getattr(options, flag), "clients_per_round": CLIENTS, **settings}
+    data = {"task": task, "data": getattr(options, flag), "rounds": options.rounds}
+    return {**data, "clients_per_round": CLIENTS, **settings}
 
 
-def training(task: str, options: argparse.Namespace) -> None:
-    settings = task_settings(task, options) | {"rounds": options.rounds}
-    show(f"A round of {task}", measure(our_round, **settings), measure(stock_round, **settings))
-
-
-def memory(task: str, options: argparse.Namespace) -> None:
-    settings = task_settings(task, options) | {"rounds": 0, "num_bits": None}
-    small, large = (
-        measure(our_round, **settings | {"clients_per_round": n})["gigabytes"] for n in (100, 1000)
+def show_parts(ours: Figures, settings: dict[str, Any]) -> None:
+    alone = measure(
+        "our_aggregation",
+        rounds=settings["rounds"],
+        dimension=ours["parameters"],
+        clients=CLIENTS,
+        tuned=True,
+        compression_rate=settings["compression_rate"],
     )
-    print(f"Peak memory of {task}: {small:.2f} GB at n = 100, {large:.2f} GB at n = 1,000")
+    share = alone["seconds"] / ours["seconds"]
+    parts = "loading {loading:.2g} s, checkpoint {checkpoint:.2g} s, evaluation {evaluation:.2g} s"
+    print(f"  {ours['parameters']:,} parameters; aggregation {share:.1%}; {parts.format_map(ours)}")
+
+
+def torch_peers(options: argparse.Namespace, cohorts: str, precision: str) -> dict[str, Figures]:
+    if options.peer_python is None:
+        return {}
+    python, cores = options.peer_python, len(os.sched_getaffinity(0))
+    flags = [f"--rounds={options.rounds + 1}", f"--clients={CLIENTS}", f"--precision={precision}"]
+    torchrun = [python, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    peers = {
+        "pfl": [*torchrun, f"--nproc-per-node={cores}", HERE / "peers" / "pfl_round.py"],
+        "Flower": [python, HERE / "peers" / "flower_round.py"],
+    }
+    if precision != "float32":
+        del peers["Flower"]  # Its time goes on messages, whatever the precision.
+    return {name: figures_of(*command, *flags, cohorts) for name, command in peers.items()}
+
+
+def emnist(options: argparse.Namespace) -> None:
+    settings = task_settings("emnist", options)
+    with tempfile.TemporaryDirectory() as cohorts:
+        measure("export_cohorts", folder=cohorts, **settings)
+        ours, stock = measure("our_round", **settings), measure("stock_round", **settings)
+        show("A round of emnist", ours, TFF=stock, **torch_peers(options, cohorts, "float32"))
+        show_parts(ours, settings)
+        ours = measure("our_round", precision="bfloat16", **settings)
+        show("The same in bfloat16", ours, **torch_peers(options, cohorts, "bfloat16"))
+
+
+def stackoverflow(options: argparse.Namespace) -> None:
+    settings = task_settings("stackoverflow", options)
+    ours = measure("our_round", **settings)
+    show("A round of stackoverflow", ours, TFF=measure("stock_round", **settings))
+    show_parts(ours, settings)
+
+
+def memory(options: argparse.Namespace) -> None:
+    for task in ("emnist", "stackoverflow"):
+        settings = task_settings(task, options) | {"rounds": 0, "num_bits": None}
+        peaks = (measure("our_round", **settings | {"clients_per_round": n}) for n in (100, 1000))
+        small, large = (peak["gigabytes"] for peak in peaks)
+        print(f"Peak memory of {task}: {small:.2f} GB at n = 100, {large:.2f} GB at n = 1,000")
+
+
+def script(name: str, *arguments: str) -> None:
+    sys.stdout.flush()
+    subprocess.run([HERE / "loopback", sys.executable, HERE / name, *arguments], check=True)
+
+
+def secagg(options: argparse.Namespace) -> None:
+    flags = [f"--flower_python={options.peer_python}"] if options.peer_python else []
+    script("bench_secagg.py", *flags)
 
 
 CASES: dict[str, Callable[[argparse.Namespace], None]] = {
-    "aggregation": aggregation,
-    "emnist": lambda options: training("emnist", options),
-    "stackoverflow": lambda options: training("stackoverflow", options),
-    "emnist_memory": lambda options: memory("emnist", options),
-    "stackoverflow_memory": lambda options: memory("stackoverflow", options),
+    **{
+        c.__name__: c for c in (commands, aggregation, sizes, emnist, stackoverflow, memory, secagg)
+    },
+    "ray": lambda o: script("bench_ray.py", f"--data={task_settings('emnist', o)['data']}"),
+    "loading": lambda _: script("bench_loading.py", "--rows=10000"),
+    "lasso": lambda _: script("paper_experiments.py", "lasso_speed"),
 }
 
 
@@ -196,16 +177,13 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; default: all")
     parser.add_argument("--femnist", help="--data for the emnist task")
     parser.add_argument("--stackoverflow", help="--data for the stackoverflow task")
+    parser.add_argument("--peer_python", help="a Python that has pfl, torch and flwr[simulation]")
     parser.add_argument("--rounds", type=int, default=3, help="timed rounds in a measurement")
-    parser.add_argument("--job", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.job:
-        return run_job(*json.loads(options.job))
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()!r}")
     for name in options.cases or CASES:
         CASES[name](options)
-    return None
 
 
 if __name__ == "__main__":

@@ -28,7 +28,6 @@ _Data = tuple[Mapping[str, Examples], Iterable[Examples], str]
     l2_clip=0.1,
     client_learning_rate=0.01,
     client_batch_size=20,
-    server_learning_rate=1.0,
     server_momentum=0.9,
     total_rounds=1500,
     rounds_per_eval=50,

@@ -109,8 +109,10 @@ def _clients(
 ) -> LazyClients:
     targets = file.targets(classes)
 
+    ordered_rows = functools.cache(lambda user: file.ordered_rows(user, targets, limit))
+
     def load(user: str) -> Examples:
-        rows = file.ordered_rows(user, targets, limit)
+        rows = ordered_rows(user)
         return convert(file.inputs[rows]), targets[rows]
 
     return LazyClients(users, load)

@@ -16,7 +16,11 @@ class TrainingConfig(Settings):
     client_learning_rate: float = setting(0.1, number(0, 1e6), "The clients' SGD step size.")
     client_batch_size: int = setting(20, integer(1, 10**6), "Examples in a client's SGD step.")
     client_epochs: int = setting(1, integer(1, 1000), "Passes over a client's data in a round.")
-    server_learning_rate: float = setting(1.0, number(0, 1e6), "The server's SGD step size.")
+    server_learning_rate: float | None = setting(
+        None,
+        number(0, 1e6),
+        "The server's SGD step size. Unset: 1, or less in a run whose noise would swamp the model.",
+    )
     server_momentum: float = setting(0.9, number(0, 0.9999), "The server's SGD momentum.")
     server_schedule: str = setting(
         "constant",

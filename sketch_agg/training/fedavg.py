@@ -13,7 +13,7 @@ from sketch_agg.runtime.context import ExecutionContext, program_of
 from sketch_agg.runtime.secure import check_only_modular_sums
 from sketch_agg.training.client import Weights, build_local_training
 from sketch_agg.training.model import Model
-from sketch_agg.training.server import ServerState, server_step
+from sketch_agg.training.server import ServerState, learning_rate, server_step
 from sketch_agg.training.task import Task
 
 # One bad round does little harm to training, so wrap-around is judged over about this many.
@@ -30,6 +30,7 @@ class FedAvg:
         self.model = Model(task, config.seed)
         self.config = config = config.replace(num_parameters=self.model.num_parameters)
         self.plan = make_plan(config.aggregation(), self.model.num_parameters)
+        self.server_rate = learning_rate(config, self.plan.noise_multiplier)
         # The ledger enforces the budget here, so the factory gets only the z that it led to.
         settings = config.aggregation().replace(
             noise_multiplier=self.plan.noise_multiplier, epsilon=None
@@ -45,7 +46,7 @@ class FedAvg:
 
         @tff.tensorflow.computation
         def update_server(state: ServerState, mean: Any, aggregator: Any) -> ServerState:
-            return server_step(config, state, mean, aggregator)
+            return server_step(config, self.server_rate, state, mean, aggregator)
 
         @tff.federated_computation(
             tff.FederatedType(state_type, tff.SERVER), tff.FederatedType(data_type, tff.CLIENTS)

@@ -8,6 +8,9 @@ import tensorflow as tf
 from sketch_agg.config import Config
 from sketch_agg.training.client import Weights
 
+# How far noise alone may move each weight over a whole run, in clip norms. Tuned on F-EMNIST.
+_NOISE_DRIFT = 0.6
+
 
 class ServerState(NamedTuple):
     weights: Weights  # Sent to clients.
@@ -16,10 +19,20 @@ class ServerState(NamedTuple):
     aggregator: Any
 
 
-def server_step(config: Config, state: ServerState, mean: Any, aggregator: Any) -> ServerState:
+def learning_rate(config: Config, noise_multiplier: float) -> float:
+    """The server's step size, as set or else the largest up to 1 that limits the noise's drift."""
+    if config.server_learning_rate is not None:
+        return config.server_learning_rate
+    noise = noise_multiplier / config.clients_per_round * math.sqrt(config.total_rounds)
+    return 1 / max(1, noise / (1 - config.server_momentum) / _NOISE_DRIFT)
+
+
+def server_step(
+    config: Config, first_rate: float, state: ServerState, mean: Any, aggregator: Any
+) -> ServerState:
     """SGD with momentum and weight decay. `aggregator` is that process's next state."""
     done = tf.cast(state.aggregator.round_number, tf.float32)
-    rate = tf.constant(config.server_learning_rate)
+    rate = tf.constant(first_rate, tf.float32)
     if config.server_schedule == "cosine":
         rate *= (1 + tf.cos(math.pi * tf.minimum(done / config.total_rounds, 1))) / 2
     # The weights of round t then count about as t^(1/average_fraction − 1).

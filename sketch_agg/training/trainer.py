@@ -122,6 +122,7 @@ class Trainer:
                 "rounds_charged": ledger.releases,
                 "rounds_abandoned": sum(row.get("survivors") is None for row in rows),
                 "stopped_by_budget": stopped,
+                "server_learning_rate": self._fedavg.server_rate,
                 "secagg": config.secagg,
                 "test_accuracy": scores["test_accuracy"],
                 "test_loss": scores["test_loss"],

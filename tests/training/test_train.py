@@ -60,7 +60,7 @@ def test_two_rounds_match_fedavg_written_in_numpy():
     cohort = [tiny_tasks.examples(i, 7 * i) for i in range(3)]
     state = fedavg.initial_state()
     weights, momentum = np.vstack(state.weights.trainable), 0
-    rate, server_rate = fedavg.config.client_learning_rate, fedavg.config.server_learning_rate
+    rate, server_rate = fedavg.config.client_learning_rate, 1
     history = []
     for cosine in (1, 0.75):
         updates = []
