@@ -127,7 +127,7 @@ def stock_round(rounds: int, **settings: Any) -> float:
     process = tff.learning.algorithms.build_unweighted_fed_avg(
         lambda: tff.learning.models.from_keras_model(task.model_fn(), loss, spec),
         sgd(config.client_learning_rate),
-        sgd(config.server_learning_rate, config.server_momentum),
+        sgd(config.server_learning_rate or 1.0, config.server_momentum),
     )
     state, remaining = process.initialize(), iter(cohorts)
     return median_seconds(lambda: process.next(state, next(remaining)), rounds)
