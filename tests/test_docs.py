@@ -1,0 +1,79 @@
+"""The manual's examples run, its flags exist and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import sketch_agg
+from sketch_agg.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    for line in "\n".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["sketch-agg"]:
+            yield words[1:]
+
+
+def model_fn():
+    model = tf.keras.Sequential([tf.keras.layers.Dense(100, input_shape=[5])])
+    specs = (tf.TensorSpec([None, 5]), tf.TensorSpec([None, 100]))
+    return tff.learning.models.from_keras_model(model, tf.keras.losses.MeanSquaredError(), specs)
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/factory.md"])
+def test_the_factory_examples_train(name):
+    scope = {"sketch_agg": sketch_agg, "tff": tff, "model_fn": model_fn}
+    exec("\n".join(blocks(ROOT / name, "python")), scope)
+    process, data = (
+        scope["process"],
+        tf.data.Dataset.from_tensors((tf.ones([1, 5]), tf.ones([1, 100]))),
+    )
+    before = process.initialize()
+    after = process.next(before, [data] * 100).state
+    biases = [process.get_model_weights(state).trainable[1] for state in (before, after)]
+    assert np.any(biases[0] != biases[1])
+
+
+def test_the_protocol_examples_give_their_sums():
+    scope = {}
+    exec("\n".join(blocks(ROOT / "docs/protocol.md", "python")), scope)
+    assert scope["server"].survivors == list(range(10))
+
+
+def test_each_command_has_its_flags_and_each_plan_runs(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for command, *words in (words for page in PAGES for words in commands(page)):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        known = capsys.readouterr().out.replace("[no]", "")
+        for name in re.findall(r"--(\w+)", " ".join(words)):
+            assert f"--{name}" in known or f"--{name.removeprefix('no')}" in known
+        if command == "plan":
+            assert main([command, *words]) == 0
+
+
+@each_page
+def test_links_and_named_files_exist(page):
+    text = page.read_text()
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+    for name in re.findall(r"\b(?:configs|scripts|examples|tests)/[\w/]+\.\w+", text):
+        assert (ROOT / name).exists()
