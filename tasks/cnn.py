@@ -35,7 +35,7 @@ def batch_loss(
         return tf.cast(tf.convert_to_tensor(values), precision)
 
     def activate(values: tf.Tensor, layer: tf.keras.layers.Layer) -> tf.Tensor:
-        return tf.nn.relu(tf.nn.bias_add(values, cast(layer.bias)))
+        return tf.nn.relu(_add_bias(values, cast(layer.bias)))
 
     # Bias and ReLU commute with a maximum, and after it there is a quarter as much to do.
     first = tf.nn.conv2d(cast(images), cast(conv1.kernel), 1, "VALID")
@@ -47,6 +47,17 @@ def batch_loss(
     hidden = tf.nn.relu(product / (1 - dropout1.rate) + dense.bias)
     logits = output(dropout2(hidden, training=True))
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+
+@tf.custom_gradient
+def _add_bias(values: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        # A product adds in float32. TensorFlow's own gradient adds in bfloat16, and stalls.
+        rows = tf.reshape(upstream, [-1, bias.shape[0]])
+        ones = tf.ones([1, tf.shape(rows)[0]], rows.dtype)
+        return upstream, tf.squeeze(tf.matmul(ones, rows), 0)
+
+    return tf.nn.bias_add(values, bias), gradient
 
 
 @tf.custom_gradient

@@ -41,7 +41,9 @@ class Ladder:
         def step(codec: Codec) -> list[tf.Tensor]:
             size = codec.plan.values.size
             values, *votes = codec.privatize([tf.reshape(vectors[0], [size]), *vectors[1:]], key)
-            return [tf.pad(values, [[0, self.plan.values.size - size]]), *votes]
+            if padding := self.plan.values.size - size:  # A GPU has no tf.pad for int64.
+                values = tf.concat([values, tf.zeros([padding], tf.int64)], 0)
+            return [values, *votes]
 
         return self._on(rung, step)
 

@@ -1,14 +1,13 @@
 """The block-shift sketch: shift each block of the vector cyclically, flip signs, and add.
 
 Two coordinates in different blocks meet with chance 1/w and two in one block never do, so this
-is a count sketch with a 2-universal hash. It reads memory in order, and runs only under XLA.
+is a count sketch with a 2-universal hash. It reads memory in order, and is meant for XLA.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from sketch_agg.codec.signs import draw_signs, flip
 from sketch_agg.plan.shape import SketchShape
@@ -42,18 +41,17 @@ def sketch(vector: tf.Tensor, hashes: Hashes, shape: SketchShape) -> tf.Tensor:
     def shifted(index: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         """`_shift` of one block, as a choice between two windows, which XLA vectorises."""
         start = index * width + offset
-        head, tail = (_window(padded, begin, width) for begin in (start + width, start))
+        head, tail = (tf.slice(padded, [begin], [width]) for begin in (start + width, start))
         return tf.where(tf.range(width) < width - offset, head, tail)
 
-    def add_block(index: tf.Tensor, sums: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        return index + 1, [
-            total + flip(shifted(index, hashes.shifts[index, row]), hashes.signs[index, row])
+    def add_block(index: tf.Tensor, shifts: tf.Tensor, sums: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [
+            total + flip(shifted(index, shifts[row]), hashes.signs[index, row])
             for row, total in enumerate(sums)
         ]
 
     zeros = [tf.zeros([shape.width], vector.dtype)] * shape.rows
-    _, sums = tf.while_loop(lambda index, _: index < shape.blocks, add_block, (0, zeros))
-    return tf.concat(sums, 0) * shape.rows**-0.5
+    return tf.concat(_over_blocks(add_block, zeros, hashes), 0) * shape.rows**-0.5
 
 
 def unsketch(
@@ -67,21 +65,36 @@ def unsketch(
         return sketched
     rows = tf.unstack(tf.reshape(sketched * shape.rows**0.5, [shape.rows, shape.width]))
 
-    def block(index: tf.Tensor) -> tf.Tensor:
+    def write_block(index: tf.Tensor, shifts: tf.Tensor, blocks: tf.TensorArray) -> tf.TensorArray:
         estimates = [
-            _shift(flip(values, hashes.signs[index, row]), shape.width - hashes.shifts[index, row])
+            _shift(flip(values, hashes.signs[index, row]), shape.width - shifts[row])
             for row, values in enumerate(rows)
         ]
-        return combine(estimates) if combine else tf.add_n(estimates) / shape.rows
+        estimate = combine(estimates) if combine else tf.add_n(estimates) / shape.rows
+        return blocks.write(index, estimate)
 
-    blocks = tf.map_fn(block, tf.range(shape.blocks), fn_output_signature=sketched.dtype)
+    empty = tf.TensorArray(sketched.dtype, shape.blocks, element_shape=[shape.width])
+    blocks = _over_blocks(write_block, empty, hashes).stack()
     return tf.reshape(blocks, [shape.blocks * shape.width])[: shape.dimension]
 
 
 def _shift(block: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-    return _window(tf.concat([block, block], 0), offset, block.shape[0])
+    return tf.slice(tf.concat([block, block], 0), [offset], block.shape)
 
 
-def _window(vector: tf.Tensor, start: tf.Tensor, width: int) -> tf.Tensor:
-    """With tf.slice, XLA would take the shifts for constants and compile again every round."""
-    return tf.ensure_shape(xla.dynamic_slice(vector, [start], [width]), [width])
+def _over_blocks(
+    step: Callable[[tf.Tensor, tf.Tensor, Any], Any], start: Any, hashes: Hashes
+) -> Any:
+    """Folds `step(index, shifts, state)` over the blocks.
+
+    A block's shifts come as a loop variable. If the step looked them up itself, XLA would take them
+    all for constants, and compile again in every round.
+    """
+    blocks = hashes.shifts.shape[0]
+
+    def advance(index: tf.Tensor, shifts: tf.Tensor, state: Any) -> Any:
+        following = tf.gather(hashes.shifts, (index + 1) % blocks)
+        return index + 1, following, step(index, shifts, state)
+
+    first = (0, hashes.shifts[0], start)
+    return tf.while_loop(lambda index, *_: index < blocks, advance, first)[-1]

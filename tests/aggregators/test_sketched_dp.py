@@ -136,9 +136,11 @@ def test_wrapping_is_measured_and_stops_the_round_naming_the_bits():
     with pytest.raises(RoundError, match=r"wraps around at num_bits=7.*at least 9"):
         rounds(process, [direction(d, 1)] * 30)
     mean = direction(d, 0.52)
-    outputs = rounds(process, [mean] * 30, 20)
+    outputs = rounds(process, [mean] * 30, 60)
     plan = sketch_agg.SketchedDPFactory(**settings).plan(d)
     real = mean_squared_error(outputs, mean) / plan.predicted_error().total - 1
+    # A value tends to wrap when its noise points outwards, so wrapping cancels that much error.
+    real /= 1 - 0.1**2 / (0.1**2 + (30 * 0.52) ** 2 / d)
     assert real > 0.05
     assert np.mean([o.measurements["wrap_ratio"] for o in outputs]) == pytest.approx(real, abs=0.06)
 

@@ -35,7 +35,7 @@ assert "tensorflow" not in sys.modules
 
 def test_the_papers_privacy(capsys):
     config = Path(__file__).parents[2] / "configs" / "emnist.yaml"
-    summary = plan(capsys, f"--config={config}")
+    summary = plan(capsys, f"--config={config}", "--compression_rate=100", "--num_bits=8")
     assert summary["epsilon"] == pytest.approx(135.2, abs=0.2)
     assert summary["epsilon_rdp"] == pytest.approx(141.8, abs=0.1)
     assert summary["epsilon_amplified"] is None

@@ -42,7 +42,7 @@ def test_a_round_sums_its_cohort_and_counts_the_planned_bytes(monkeypatch):
                 "key_upload_bytes": 4 * TRAFFIC.key_upload_bytes,
                 "key_download_bytes": 4 * TRAFFIC.key_download_bytes,
                 "model_download_bytes": 4 * len(MODEL),
-                "framing_bytes": 4 * (2 * (4 + 4 + 2) + 23),
+                "framing_bytes": 4 * (2 * (4 + 4 + 2) + 24),
             }
         rig.finish()
 

@@ -5,8 +5,9 @@ import tensorflow as tf
 from sketch_agg_tasks import cnn
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.15)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.02)])
 def test_the_fast_loss_has_the_plain_models_gradients(precision, tolerance):
+    tf.keras.utils.set_random_seed(0)
     model = cnn.build()
     assert model.count_params() == 1_018_174
     model.set_weights([weight + 0.01 for weight in model.get_weights()])
