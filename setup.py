@@ -57,6 +57,7 @@ setup(
         "grpcio~=1.59",
         "matplotlib>=3.8",
         "mlxtend==0.23.4",
+        "numba>=0.61",
         "numpy~=1.25",
         "pandas>=2.1",
         "pyyaml>=6",

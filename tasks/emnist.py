@@ -44,6 +44,7 @@ def load(config: Config) -> Task:
         model_fn=cnn.build,
         loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         batch_loss=functools.partial(cnn.batch_loss, precision=config.precision),
+        cpu_sgd="sketch_agg_tasks.cnn_cpu.sgd:train",
         clients=clients,
         test=test,
         description=description,

@@ -10,6 +10,7 @@ import tensorflow_federated as tff
 
 from sketch_agg.codec.entropy import KEY_OP
 from sketch_agg.errors import UnsupportedError
+from sketch_agg.runtime import shortcut
 
 # TensorFlow makes a new, reference-counted variable on each run of a handle with this name.
 _ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
@@ -35,6 +36,7 @@ class Graph:
         inputs, outputs = _tensor_names(block.parameter), _tensor_names(block.result)
         graph_def = tf.compat.v1.GraphDef()
         block.graph_def.Unpack(graph_def)
+        self._shortcut = shortcut.find(graph_def)
         _rename_functions(graph_def, hashlib.sha256(block.graph_def.value).hexdigest()[:12])
         _make_resources_private(graph_def, block.initialize_op)
         # A session runs only what its outputs need; a function would run every stateful op.
@@ -63,7 +65,7 @@ class Graph:
         self.graph_def = graph_def
 
     def __call__(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return self._function(*arguments)
+        return (self._shortcut or self._function)(*arguments)
 
     def edited(self, graph_def: Any) -> Any:
         """The function of a changed copy of `self.graph_def`. It takes its tensors one by one."""

@@ -1,13 +1,16 @@
 """A client's local SGD, as a TFF computation."""
 
+import pkgutil
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from sketch_agg.config import Config
 from sketch_agg.errors import DataError
+from sketch_agg.runtime import shortcut
 from sketch_agg.training.model import Model
 
 
@@ -75,6 +78,15 @@ def build_local_training(model: Model, config: Config) -> tff.Computation:
 
     @tff.tensorflow.computation(weight_specs, data_specs)
     def local_training(weights: Weights, data: ClientData) -> list[tf.Tensor]:
+        if model.task.cpu_sgd:
+            shortcut.declare(
+                _train_on_cpu,
+                sgd=model.task.cpu_sgd,
+                trainable=len(weights.trainable),
+                epochs=config.client_epochs,
+                batch_size=batch_size,
+                rate=config.client_learning_rate,
+            )
         # Traced once on the server's model, the loop runs on variables that each client creates.
         pairs = zip(tf.nest.flatten(variables), tf.nest.flatten(weights), strict=True)
         starts = {id(variable.handle): value for variable, value in pairs}
@@ -83,6 +95,18 @@ def build_local_training(model: Model, config: Config) -> tff.Computation:
         return traced(weights.trainable, data)
 
     return local_training
+
+
+def _train_on_cpu(
+    leaves: list[np.ndarray], *, sgd: str, trainable: int, epochs: int, batch_size: int, rate: float
+) -> list[np.ndarray]:
+    """Local training by a task's `cpu_sgd`. With no examples it still runs, and so compiles."""
+    inputs, targets, seed = leaves[-3:]
+    random = np.random.default_rng(seed.view(np.uint64))
+    cuts = range(batch_size, len(inputs), batch_size)
+    orders = (random.permutation(len(inputs)) for _ in range(epochs))
+    batches = ((inputs[rows], targets[rows]) for order in orders for rows in np.split(order, cuts))
+    return pkgutil.resolve_name(sgd)(leaves[:trainable], batches, float(rate), random)
 
 
 def _generator_states(

@@ -25,6 +25,9 @@ class Task:
       score: Maps (targets, outputs) to (correct, counted), whose totals give the accuracy.
         By default the largest output is compared with the target.
       batch_loss: A faster way to compute the training loss from (model, inputs, targets).
+      cpu_sgd: Names, as "module:function", a faster way to train a client where there is no
+        accelerator. From (trainable weights, batches, learning rate, NumPy generator) it gives the
+        change in the weights. A batch is (inputs, targets), and may be empty. All are NumPy arrays.
       notes: Public facts about the data, copied to the run's summary.
       description: What was found in the data. It is printed and never stored.
     """
@@ -35,6 +38,7 @@ class Task:
     test: Iterable[Examples]
     score: Callable[[Any, Any], tuple[Any, Any]] | None = None
     batch_loss: Callable[[Any, Any, Any], Any] | None = None
+    cpu_sgd: str | None = None
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     description: str = ""
 

@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 from sketch_agg_tasks import cnn
+from sketch_agg_tasks.cnn_cpu import sgd
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.02)])
@@ -27,3 +28,48 @@ def test_the_mask_drops_a_quarter_and_is_new_each_time():
     first, second = (cnn._keep_mask(tf.ones([50, 7744]), 0.25).numpy() for _ in range(2))
     assert first.mean() == pytest.approx(0.75, abs=0.005)
     assert (first * second).mean() == pytest.approx(0.75**2, abs=0.005)
+
+
+def plain_step(weights, images, labels, draws, kept, rate):
+    """TensorFlow's gradient of the network, in float64, with the given dropout."""
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        k1, b1, k2, b2, k3, b3, k4, b4 = weights
+        first = tf.nn.relu(tf.nn.conv2d(images.astype(float), k1, 1, "VALID") + b1)
+        pooled = tf.reduce_max(tf.reshape(first, [-1, 13, 2, 13, 2, 32]), [2, 4])
+        second = tf.nn.relu(tf.nn.conv2d(pooled, k2, 1, "VALID") + b2)
+        features = tf.reshape(second, [-1, 7744]) * (draws >= 64) / 0.75
+        hidden = tf.nn.relu(features @ k3 + b3) * kept.T / 0.5
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, hidden @ k4 + b4)
+        loss = tf.reduce_mean(losses)
+    return [w - rate * g for w, g in zip(weights, tape.gradient(loss, weights), strict=True)]
+
+
+@pytest.mark.parametrize("sizes", [[1], [20, 20, 3], [7, 6, 37]])
+def test_the_compiled_steps_match_tensorflows_gradients(sizes):
+    tf.keras.utils.set_random_seed(len(sizes))
+    random = np.random.default_rng(sizes)
+    start = [w + random.normal(0, 0.01, w.shape).astype("f") for w in cnn.build().get_weights()]
+    batches = [(random.random((n, 28, 28, 1), "f"), random.integers(0, 62, n, "i")) for n in sizes]
+    batches[0][0][:, :9] = 1  # Background, where pooling has ties.
+    found = sgd.train(start, batches, 0.02, np.random.default_rng(0))
+
+    weights, same = [tf.constant(w, tf.float64) for w in start], np.random.default_rng(0)
+    for images, labels in batches:
+        count = len(labels)
+        draws, kept = sgd.draw_dropout(same, count + -count % 4)
+        weights = plain_step(weights, images, labels, draws[:count], kept[:, :count], 0.02)
+    for change, end, begin in zip(found, weights, start, strict=True):
+        assert np.linalg.norm(change - (end - begin)) < 1e-3 * np.linalg.norm(end - begin)
+
+
+def test_an_empty_batch_changes_nothing():
+    batch = np.zeros((0, 28, 28, 1), "f"), np.zeros(0, "i")
+    changes = sgd.train(cnn.build().get_weights(), [batch], 0.1, np.random.default_rng(0))
+    assert not any(change.any() for change in changes)
+
+
+def test_the_compiled_dropout_has_the_models_rates():
+    draws, kept = sgd.draw_dropout(np.random.default_rng(0), 400)
+    assert (draws < 64).mean() == pytest.approx(cnn.build().layers[3].rate, abs=0.002)
+    assert 1 - kept.mean() == pytest.approx(cnn.build().layers[6].rate, abs=0.01)
