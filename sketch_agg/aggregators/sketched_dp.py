@@ -113,7 +113,7 @@ class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
             vectors = tff.federated_map(compress, (rung, value, clip_norm, public))
             key = tff.federated_eval(fresh_key, tff.CLIENTS)
             residues = tff.federated_map(privatize, (rung, vectors, key))
-            totals = tff.backends.mapreduce.federated_secure_modular_sum(residues, moduli)
+            totals = _sum_residues(residues, moduli)
             server_public = tff.federated_map(draw_public, (state.rung, state.round_number))
             server_key = tff.federated_eval(fresh_key, tff.SERVER)
             output = tff.federated_map(release, (state, totals, server_public, server_key))
@@ -156,6 +156,17 @@ class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
                 structure.unflatten(released.mean * state.clip_norm, value_type),
                 tf.nest.map_structure(tf.identity, measurements),
             )
+
+
+def _sum_residues(residues: tff.Value, moduli: list[np.int64]) -> tff.Value:
+    """TFF's modular sum. Its own wrapper would first divide every value by the modulus again."""
+    bounds = tff.to_value(moduli, None)
+    signature = tff.FunctionType(
+        [residues.type_signature, bounds.type_signature],
+        tff.FederatedType(residues.type_signature.member, tff.SERVER),
+    )
+    intrinsic = tff.framework.Intrinsic("federated_secure_modular_sum", signature)
+    return tff.Value(intrinsic)(residues, bounds)
 
 
 def _average(old: tf.Tensor, new: tf.Tensor, rounds: tf.Tensor, window: int) -> tf.Tensor:

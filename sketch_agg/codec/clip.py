@@ -1,7 +1,5 @@
 """Bounds an update's norm."""
 
-from collections.abc import Callable
-
 import tensorflow as tf
 
 # Brings the largest float32 into a range where a sum of squares cannot overflow.
@@ -11,12 +9,13 @@ _MARGIN = 1e-9
 
 
 def normalize(
-    update: tf.Tensor, clip_norm: tf.Tensor, linear_map: Callable[[tf.Tensor], tf.Tensor]
+    update: tf.Tensor, clip_norm: tf.Tensor, mapped: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Clips a float32 update, divides by the clip norm and maps it. If not finite, it is zero.
+    """Scales a linear map of a float32 update as clipping and dividing by the clip norm would.
 
-    Also returns its vote on the clip norm: +1 if it was within, −1 if it was clipped, and 0 if it
-    is zero or not finite. A zero update thus sends noise alone, as the guarantee's neighbour does.
+    If the update is not finite, the result is zero. Also returns its vote on the clip norm: +1 if
+    it was within, −1 if it was clipped, and 0 if it is zero or not finite. A zero update thus sends
+    noise alone, as the guarantee's neighbour does.
     """
     norm = tf.norm(update)
     shrink, norm = tf.cond(
@@ -26,8 +25,7 @@ def normalize(
     )
     counts = tf.math.is_finite(norm) & (norm > 0)
     limit = clip_norm * shrink
-    # Scaling commutes with the map, and a sketch has fewer values to scale.
-    unit = tf.where(counts, linear_map(update) * shrink / tf.maximum(norm, limit), 0.0)
+    unit = tf.where(counts, mapped * shrink / tf.maximum(norm, limit), 0.0)
     return unit, tf.where(counts, tf.where(norm <= limit, 1.0, -1.0), 0.0)
 
 

@@ -35,7 +35,8 @@ class Codec:
         self.plan = plan
         self._mechanisms = [Mechanism(channel, i) for i, channel in enumerate(plan.channels)]
         # Compiled apart: in one program XLA cannot rule out aliasing, and the sketch runs scalar.
-        self._compress = compiled(self._compress_uncompiled)
+        self._sketch = compiled(lambda update, hashes: sketch.sketch(update, hashes, plan.sketch))
+        self._normalize = compiled(clip.normalize)
         self._rotate = compiled(lambda vector, signs: rotate.rotate(vector, signs, plan.rotation))
         self._decompress = compiled(self._decompress_uncompiled)
 
@@ -49,8 +50,10 @@ class Codec:
 
     def compress(self, update: tf.Tensor, clip_norm: tf.Tensor, public: Public) -> list[tf.Tensor]:
         """One float32 vector for each channel. It holds no float64, so a TPU can run it."""
-        sketched, vote = self._compress(update, clip_norm, public.hashes)
-        rotated = self._rotate(sketched, public.rotation_signs)
+        # Scaling commutes with the sketch, which has fewer values to scale.
+        sketched = update if self.plan.sketch.is_identity else self._sketch(update, public.hashes)
+        unit, vote = self._normalize(update, clip_norm, sketched)
+        rotated = self._rotate(unit, public.rotation_signs)
         return [rotated, tf.reshape(vote, [1])] if self.plan.votes else [rotated]
 
     def privatize(self, vectors: list[tf.Tensor], key: tf.Tensor) -> list[tf.Tensor]:
@@ -83,13 +86,6 @@ class Codec:
             vote=tf.cast(vote, tf.float32),
             signal=tf.cast(signal, tf.float32),
             wrap_ratio=tf.cast(monitor.estimate_wrap_ratio(total, plan.values, shares), tf.float32),
-        )
-
-    def _compress_uncompiled(
-        self, update: tf.Tensor, clip_norm: tf.Tensor, hashes: sketch.Hashes
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        return clip.normalize(
-            update, clip_norm, lambda vector: sketch.sketch(vector, hashes, self.plan.sketch)
         )
 
     def _decompress_uncompiled(

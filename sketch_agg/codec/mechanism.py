@@ -7,6 +7,8 @@ from sketch_agg.codec.compile import compiled
 from sketch_agg.privacy.channel import DISCRETE_MECHANISMS, Channel
 
 _NOISE, _ROUNDING = 0, 1
+# With this many grid steps in a typical value, rounding has no bias worth a random draw.
+_FINE_STEPS = 2**16
 
 
 class Mechanism:
@@ -15,7 +17,9 @@ class Mechanism:
     def __init__(self, channel: Channel, number: int) -> None:
         self.channel = channel
         self._number = number
-        self._quantize = compiled(self._quantize_uncompiled)
+        self._quantize = compiled(
+            lambda vector, key: quantize.reduce(self._round(vector, key), channel.modulus)
+        )
         self._random_bits = compiled(
             lambda key: chacha.random_bits(self._stream(key, _NOISE), channel.size)
         )
@@ -26,11 +30,13 @@ class Mechanism:
     def encode(self, vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
         """One client's int64 residues. The guarantee holds for any `vector`, given a fresh key."""
         channel = self.channel
-        integers = self._quantize(vector, key)
-        if channel.mechanism in DISCRETE_MECHANISMS and channel.noise_multiplier > 0:
-            bits = self._random_bits(key)
-            integers += noise.discrete_noise(bits, channel.mechanism, channel.client_stddev)
-        return quantize.reduce(integers, channel.modulus)
+        residues = self._quantize(vector, key)
+        if channel.mechanism not in DISCRETE_MECHANISMS or channel.noise_multiplier == 0:
+            return residues
+        added = noise.discrete_noise(
+            self._random_bits(key), channel.mechanism, channel.client_stddev
+        )
+        return quantize.reduce(residues + added, channel.modulus)
 
     def open(self, total: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
         """The noisy sum in grid steps, from the modular sum and the server's own key."""
@@ -48,11 +54,13 @@ class Mechanism:
 
         return tf.while_loop(lambda done, _: done < tf.cast(count, tf.int32), add, (0, total))[1]
 
-    def _quantize_uncompiled(self, vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+    def _round(self, vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
         channel = self.channel
         scaled = clip.clip_to_unit_ball(vector) * channel.scale
         if channel.rounds_after_noise:
             return quantize.round_to_nearest(scaled + self._gaussian(key, channel.client_stddev))
+        if channel.client_stddev == 0 and channel.scale > _FINE_STEPS * channel.size**0.5:
+            return tf.cast(scaled, tf.int64)  # Towards zero, which cannot lengthen a vector.
         # Without noise there is no sensitivity to keep, and a redraw would only add bias.
         max_norm = channel.sensitivity if channel.noise_multiplier > 0 else float("inf")
         return quantize.round_at_random(scaled, self._stream(key, _ROUNDING), max_norm)

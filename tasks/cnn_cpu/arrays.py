@@ -50,7 +50,7 @@ class Memory(NamedTuple):
 
     @classmethod
     def of(cls, rows: int) -> "Memory":
-        return cls(
+        memory = cls(
             pooled=aligned(14, 14, rows, 32),
             winners=aligned(13, 13, rows, 32),
             first_change=aligned(3, 3, 1, 32),
@@ -69,11 +69,15 @@ class Memory(NamedTuple):
             examples=aligned(UNITS, rows, dtype=np.uint32),
             counts=aligned(UNITS, dtype=np.uint32),
         )
+        # A step writes all the others before it reads them.
+        for array in (memory.pooled, memory.first_change, memory.features, memory.block_gradient):
+            array.fill(0)
+        return memory
 
 
 def aligned(*shape: int, dtype: Any = np.float32) -> np.ndarray:
-    """Zeros that start on a cache line. Else every vector would lie across two."""
+    """An empty array that starts on a cache line. Else every vector would lie across two."""
     size = math.prod(shape)
-    spacious = np.zeros(size + 16, dtype)
+    spacious = np.empty(size + 16, dtype)
     start = -spacious.ctypes.data % 64 // spacious.itemsize
     return spacious[start : start + size].reshape(shape)

@@ -4,8 +4,18 @@ import math
 
 import numpy as np
 
-from sketch_agg_tasks.cnn_cpu.arrays import BLOCK, BLOCKS, CLASSES, FEATURES, UNITS, Memory, Weights
-from sketch_agg_tasks.cnn_cpu.simd import add_to, dot, kernel, load, prefetch, store, where, zeros
+from sketch_agg_tasks.cnn_cpu.arrays import BLOCK, BLOCKS, CLASSES, UNITS, Memory, Weights
+from sketch_agg_tasks.cnn_cpu.simd import (
+    add_to,
+    dot,
+    kernel,
+    load,
+    prefetch,
+    store,
+    transpose,
+    where,
+    zeros,
+)
 
 _DROPOUT_GAIN = np.float32(2)
 
@@ -84,21 +94,25 @@ def backward(weights: Weights, memory: Memory) -> None:
 
 @kernel
 def to_blocks(blocks: np.ndarray, matrix: np.ndarray) -> None:
-    for first in range(0, FEATURES, 16):
-        block, offset = first // BLOCK, first % BLOCK
-        for unit in range(UNITS):
-            for i in range(16):
-                blocks[block, unit, offset + i] = matrix[first + i, unit]
+    blocks[-1].fill(0)
+    for block in range(BLOCKS):
+        part = matrix[block * BLOCK : (block + 1) * BLOCK]
+        for first in range(0, len(part), 16):
+            for unit in range(0, UNITS, 16):
+                transpose(blocks[block], part, first, unit)
 
 
 @kernel
 def subtract(change: np.ndarray, blocks: np.ndarray, matrix: np.ndarray) -> None:
     """change = blocks − matrix, laid out as the matrix."""
-    for first in range(0, FEATURES, 16):
-        block, offset = first // BLOCK, first % BLOCK
-        for unit in range(UNITS):
-            for i in range(16):
-                change[first + i, unit] = blocks[block, unit, offset + i] - matrix[first + i, unit]
+    for block in range(BLOCKS):
+        start = block * BLOCK
+        part = change[start : start + BLOCK]
+        for first in range(0, len(part), 16):
+            for unit in range(0, UNITS, 16):
+                transpose(part, blocks[block], unit, first)
+            for i in range(first, first + 16):
+                add_to(part, (i, 0), load(matrix, (start + i, 0), UNITS) * -1)
 
 
 @kernel

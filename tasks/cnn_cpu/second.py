@@ -6,7 +6,17 @@ The matrices are Lavin and Gray's (2016). A tile of 4×4 outputs takes 36 produc
 import numpy as np
 
 from sketch_agg_tasks.cnn_cpu.arrays import GROUP, Memory, Weights
-from sketch_agg_tasks.cnn_cpu.simd import LANES, add_to, kernel, load, sandwich, store, where, zeros
+from sketch_agg_tasks.cnn_cpu.simd import (
+    LANES,
+    add_to,
+    bits,
+    kernel,
+    load,
+    sandwich,
+    store,
+    where,
+    zeros,
+)
 
 _IMAGE = np.array(
     [
@@ -26,14 +36,14 @@ _from_image, _add_to_image = sandwich(_IMAGE), sandwich(_IMAGE.T, adds=True)
 _from_kernel, _add_to_kernel = sandwich(_KERNEL), sandwich(_KERNEL.T, adds=True)
 _from_output, _to_output = sandwich(_OUTPUT.T), sandwich(_OUTPUT)
 
-# Dropout takes a feature whose random byte is in the lowest quarter.
-_LAST_DROPPED, _DROPOUT_GAIN = 63, 4 / 3
+_DROPOUT_GAIN = 4 / 3
 # Two registers, so that the sums of `_multiply` and its operands fit on any CPU.
 _WIDTH = 2 * LANES
 
 
 @kernel
-def forward(weights: Weights, memory: Memory, draws: np.ndarray) -> None:
+def forward(weights: Weights, memory: Memory, kept: np.ndarray) -> None:
+    """`kept` is [pixel, example], with a bit for each channel that dropout leaves."""
     bias = load(weights.second_bias, (0,), 64)
     _from_kernel(memory.filters, weights.second_kernel)
     for tile in range(9):
@@ -43,11 +53,11 @@ def forward(weights: Weights, memory: Memory, draws: np.ndarray) -> None:
         _to_output(memory.outputs, memory.products)
         for y in range(min(4, 11 - top)):
             for x in range(min(4, 11 - left)):
-                start = 64 * (11 * (top + y) + left + x)
-                for n in range(len(draws)):
+                pixel = 11 * (top + y) + left + x
+                for n in range(kept.shape[1]):
                     value = (load(memory.outputs, (y, x, n, 0), 64) + bias) * _DROPOUT_GAIN
-                    value = where(load(draws, (n, start), 64) > _LAST_DROPPED, value, 0)
-                    store(memory.features, (n, start), where(value > 0, value, 0))
+                    value = where(bits(kept[pixel, n]), value, 0)
+                    store(memory.features, (n, 64 * pixel), where(value > 0, value, 0))
 
 
 @kernel

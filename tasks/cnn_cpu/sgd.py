@@ -37,9 +37,9 @@ def train(
         rows = len(labels) + -len(labels) % GROUP
         padded = np.zeros((rows, 28, 28), np.float32)
         padded[: len(labels)] = images[..., 0]
-        draws, kept = draw_dropout(random, rows)
-        kept[:, len(labels) :] = 0  # So the padding has no gradient.
-        _step(weights, memory_for(rows), padded, labels, draws, kept, rate)
+        features, units = draw_dropout(random, rows)
+        units[:, len(labels) :] = 0  # So the padding has no gradient.
+        _step(weights, memory_for(rows), padded, labels, features, units, rate)
     change = aligned(FEATURES, UNITS)
     _subtract(change, weights.dense_kernel, before.dense_kernel)
     return [
@@ -48,11 +48,10 @@ def train(
 
 
 def draw_dropout(random: np.random.Generator, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """A byte for each [example, feature], and a bit for each [unit, example]."""
-    draws = random.bit_generator.random_raw((rows, FEATURES // 8)).view(np.uint8)
-    return draws, random.bit_generator.random_raw((UNITS // 8, rows)).view(np.uint8).reshape(
-        UNITS, rows
-    ) & 1
+    """What is kept: 64 channels' bits for each [pixel, example], and a bit for [unit, example]."""
+    words = random.bit_generator.random_raw
+    first, second = words((2, FEATURES // 64, rows))
+    return first | second, words((UNITS, rows)) & 1
 
 
 @_compile
@@ -61,13 +60,13 @@ def _step(
     memory: Memory,
     images: np.ndarray,
     labels: np.ndarray,
-    draws: np.ndarray,
-    kept: np.ndarray,
+    kept_features: np.ndarray,
+    kept_units: np.ndarray,
     rate: float,
 ) -> None:
     first.forward(weights, memory, images)
-    second.forward(weights, memory, draws)
-    dense.forward(weights, memory, kept)
+    second.forward(weights, memory, kept_features)
+    dense.forward(weights, memory, kept_units)
     dense.output(weights, memory, labels, rate)
     dense.backward(weights, memory)
     second.backward(weights, memory)

@@ -26,7 +26,7 @@ LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 # Marks a function that compiled code may call.
 kernel = register_jitable(error_model="numpy")
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOAT, _INT, _BIT = ir.FloatType(), ir.IntType(32), ir.IntType(1)
 _FUSE = ("contract",)  # A product and a sum may become one instruction.
 
 
@@ -44,15 +44,46 @@ class _VectorModel(models.PrimitiveModel):
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, array: Any, index: Any, width: Any) -> Any:
-    """`width` consecutive items from `array[index]` on. The array is float32 or uint8."""
+    """`width` consecutive items from `array[index]` on."""
     vector = Vector(width.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = _pointer(context, builder, signature.args, values, vector.width)
-        loaded = builder.load(pointer, align=1)
-        return loaded if array.dtype == types.float32 else builder.uitofp(loaded, vector.llvm)
+        return builder.load(pointer, align=1)
 
     return vector(array, index, width), emit
+
+
+@intrinsic
+def bits(_: Any, word: Any) -> Any:
+    """A 64-bit integer as a condition for `where`, lowest bit first."""
+    vector = Vector(64, _BIT)
+    return vector(word), lambda _, builder, __, values: builder.bitcast(values[0], vector.llvm)
+
+
+@intrinsic
+def transpose(_: Any, target: Any, source: Any, row: Any, column: Any) -> Any:
+    """Copies the 16×16 square at `source[row, column]` to its place in the transpose, `target`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def at(array: int, first: Any, step: int, second: Any) -> Any:
+            index = cgutils.pack_array(builder, [builder.add(first, first.type(step)), second])
+            kinds = (signature.args[array], types.UniTuple(types.intp, 2))
+            return _pointer(context, builder, kinds, (values[array], index), 16)
+
+        rows = [builder.load(at(1, values[2], i, values[3]), align=1) for i in range(16)]
+        # Four perfect shuffles swap the bits of a row's number with those of a column's.
+        weave = np.arange(32).reshape(2, 16).T.reshape(2, 16).tolist()
+        for _ in range(4):
+            rows = [
+                builder.shuffle_vector(rows[i], rows[i + 8], ir.VectorType(_INT, 16)(lanes))
+                for i in range(8)
+                for lanes in weave
+            ]
+        for i, vector in enumerate(rows):
+            builder.store(vector, at(0, values[3], i, values[2]), align=1)
+
+    return types.void(target, source, types.intp, types.intp), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -129,7 +160,7 @@ def where(_: Any, condition: Vector, yes: Any, no: Any) -> Any:
 def sandwich(matrix: np.ndarray, adds: bool = False) -> Any:
     """Makes `f(target, source)`: each `target[:, :, i, j]` becomes M·source[:, :, i, j]·Mᵀ.
 
-    With `adds`, that is added to it. It is unrolled, skips the zeros of M, and takes 16 values of `j` at once.
+    With `adds` it gains that. The code is unrolled, skips M's zeros and takes 16 `j` at once.
     """
     outputs, inputs = matrix.shape
 
@@ -179,8 +210,7 @@ def _pointer(context: Any, builder: Any, kinds: Any, values: Any, width: int) ->
     parts = zip(cgutils.unpack_tuple(builder, values[1]), kinds[1], strict=True)
     index = [context.cast(builder, value, kind, types.intp) for value, kind in parts]
     item = cgutils.get_item_pointer(context, builder, kinds[0], array, index)
-    element = context.get_data_type(kinds[0].dtype)
-    return builder.bitcast(item, ir.VectorType(element, width).as_pointer())
+    return builder.bitcast(item, ir.VectorType(_FLOAT, width).as_pointer())
 
 
 def _spread(context: Any, builder: Any, kinds: Any, values: Any, vector: Vector) -> list[Any]:
@@ -216,5 +246,5 @@ def _define(operation: Any, instruction: Callable[..., Any], element: ir.Type = 
 
 _define(operator.add, lambda builder, *pair: builder.fadd(*pair, flags=_FUSE))
 _define(operator.mul, lambda builder, *pair: builder.fmul(*pair, flags=_FUSE))
-_define(operator.gt, lambda builder, *pair: builder.fcmp_ordered(">", *pair), ir.IntType(1))
-_define(operator.eq, lambda builder, *pair: builder.fcmp_ordered("==", *pair), ir.IntType(1))
+_define(operator.gt, lambda builder, *pair: builder.fcmp_ordered(">", *pair), _BIT)
+_define(operator.eq, lambda builder, *pair: builder.fcmp_ordered("==", *pair), _BIT)

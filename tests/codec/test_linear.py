@@ -92,7 +92,7 @@ normalize, to_ball = compiled(clip.normalize), compiled(clip.clip_to_unit_ball)
 @given(arrays.arrays(np.float32, 5), st.sampled_from([1e-3, 1.0, 50.0]))
 def test_clips_hold_for_every_float(update, clip_norm):
     assert np.linalg.norm(to_ball(update).numpy()) <= 1
-    unit, vote = normalize(update, tf.constant(clip_norm), tf.identity)
+    unit, vote = normalize(update, tf.constant(clip_norm), update)
     norm = np.linalg.norm(update.astype(float))
     if not np.isfinite(norm) or norm == 0:
         assert vote == 0

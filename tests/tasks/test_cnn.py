@@ -30,6 +30,10 @@ def test_the_mask_drops_a_quarter_and_is_new_each_time():
     assert (first * second).mean() == pytest.approx(0.75**2, abs=0.005)
 
 
+def by_example(words):
+    return np.unpackbits(words.T.copy().view(np.uint8), axis=1, bitorder="little")
+
+
 def plain_step(weights, images, labels, draws, kept, rate):
     """TensorFlow's gradient of the network, in float64, with the given dropout."""
     with tf.GradientTape() as tape:
@@ -38,8 +42,8 @@ def plain_step(weights, images, labels, draws, kept, rate):
         first = tf.nn.relu(tf.nn.conv2d(images.astype(float), k1, 1, "VALID") + b1)
         pooled = tf.reduce_max(tf.reshape(first, [-1, 13, 2, 13, 2, 32]), [2, 4])
         second = tf.nn.relu(tf.nn.conv2d(pooled, k2, 1, "VALID") + b2)
-        features = tf.reshape(second, [-1, 7744]) * (draws >= 64) / 0.75
-        hidden = tf.nn.relu(features @ k3 + b3) * kept.T / 0.5
+        features = tf.reshape(second, [-1, 7744]) * draws / 0.75
+        hidden = tf.nn.relu(features @ k3 + b3) * kept.T.astype(float) / 0.5
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, hidden @ k4 + b4)
         loss = tf.reduce_mean(losses)
     return [w - rate * g for w, g in zip(weights, tape.gradient(loss, weights), strict=True)]
@@ -58,7 +62,9 @@ def test_the_compiled_steps_match_tensorflows_gradients(sizes):
     for images, labels in batches:
         count = len(labels)
         draws, kept = sgd.draw_dropout(same, count + -count % 4)
-        weights = plain_step(weights, images, labels, draws[:count], kept[:, :count], 0.02)
+        weights = plain_step(
+            weights, images, labels, by_example(draws)[:count], kept[:, :count], 0.02
+        )
     for change, end, begin in zip(found, weights, start, strict=True):
         assert np.linalg.norm(change - (end - begin)) < 1e-3 * np.linalg.norm(end - begin)
 
@@ -71,5 +77,5 @@ def test_an_empty_batch_changes_nothing():
 
 def test_the_compiled_dropout_has_the_models_rates():
     draws, kept = sgd.draw_dropout(np.random.default_rng(0), 400)
-    assert (draws < 64).mean() == pytest.approx(cnn.build().layers[3].rate, abs=0.002)
+    assert 1 - by_example(draws).mean() == pytest.approx(cnn.build().layers[3].rate, abs=0.002)
     assert 1 - kept.mean() == pytest.approx(cnn.build().layers[6].rate, abs=0.01)
