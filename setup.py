@@ -54,10 +54,10 @@ setup(
         "absl-py~=1.4",
         "cryptography>=42",
         "dp-accounting==0.4.3",
-        "grpcio~=1.59",
+        "grpcio~=1.63",  # Earlier ones ignore the limit on connections.
         "matplotlib>=3.8",
         "mlxtend==0.23.4",
-        "numba>=0.61",
+        "numba>=0.68",
         "numpy~=1.25",
         "pandas>=2.1",
         "pyyaml>=6",

@@ -133,8 +133,7 @@ def emnist(options: argparse.Namespace) -> None:
         ours, stock = measure("our_round", **settings), measure("stock_round", **settings)
         show("A round of emnist", ours, TFF=stock, **torch_peers(options, cohorts, "float32"))
         show_parts(ours, settings)
-        ours = measure("our_round", precision="bfloat16", **settings)
-        show("The same in bfloat16", ours, **torch_peers(options, cohorts, "bfloat16"))
+        show("The same, with peers in bfloat16", ours, **torch_peers(options, cohorts, "bfloat16"))
 
 
 def stackoverflow(options: argparse.Namespace) -> None:

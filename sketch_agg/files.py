@@ -1,9 +1,12 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and that one process writes at a time."""
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+from sketch_agg.errors import ConfigError
 
 
 @contextlib.contextmanager
@@ -22,6 +25,14 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def lock(descriptor: int, if_taken: str) -> None:
+    """The kernel drops the lock when the file closes or the process ends, however it ends."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(f"Another process is using {if_taken}") from None
 
 
 def _sync(path: Path) -> None:

@@ -22,6 +22,7 @@ def check_round(
     config, schedule = plan.config, plan.schedule
     count = tf.strings.as_string(survivors)
     bits = "the bits that auto chose" if plan.smaller else f"num_bits={plan.values.bits}"
+    other_cure = ", or leave it unset" if config.num_bits and not plan.smaller else ""
     rules = [
         (
             survivors >= schedule.min_survivors,
@@ -31,7 +32,7 @@ def check_round(
         (
             (wrap_ratio <= wrap.SPOILT) | (survivors > schedule.seats),
             f"The sum wraps around at {bits}, which spoils the result. "
-            f"Set num_bits to at least {plan.safe_bits}, or leave it unset.",
+            f"Set num_bits to at least {plan.safe_bits}{other_cure}.",
         ),
         (
             (survivors <= schedule.seats)

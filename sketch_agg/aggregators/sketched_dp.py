@@ -57,12 +57,7 @@ class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
     def plan(self, num_parameters: int) -> Plan:
         """The shapes, noise, bytes and accountant that `create` uses for this many values."""
         plan = make_plan(self.config, num_parameters)
-        if self.config.epsilon is not None and plan.planned_epsilon() > self.config.epsilon:
-            raise ConfigError(
-                f"noise_multiplier={plan.noise_multiplier:g} spends ε = "
-                f"{plan.planned_epsilon():.4g}, over epsilon={self.config.epsilon:g}. Leave "
-                "noise_multiplier unset to calibrate it."
-            )
+        plan.check_budget()
         return plan
 
     def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:

@@ -53,9 +53,5 @@ def plan_round(flags: Settings) -> "Plan":
         settings["noise_multiplier"] = 1.0
     config = AggregationConfig(**settings, total_rounds=1, population=settings["clients_per_round"])
     plan = make_plan(config, dimension)
-    if config.epsilon is not None and plan.planned_epsilon() > config.epsilon:
-        raise ConfigError(
-            f"noise_multiplier={plan.noise_multiplier:g} spends more than "
-            f"epsilon={config.epsilon:g}. Leave one of them unset."
-        )
+    plan.check_budget()
     return plan

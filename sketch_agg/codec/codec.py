@@ -35,7 +35,7 @@ class Codec:
         self.plan = plan
         self._mechanisms = [Mechanism(channel, i) for i, channel in enumerate(plan.channels)]
         # Compiled apart: in one program XLA cannot rule out aliasing, and the sketch runs scalar.
-        self._sketch = compiled(lambda update, hashes: sketch.sketch(update, hashes, plan.sketch))
+        self._sketch = compiled(self._sketch_uncompiled)
         self._normalize = compiled(clip.normalize)
         self._rotate = compiled(lambda vector, signs: rotate.rotate(vector, signs, plan.rotation))
         self._decompress = compiled(self._decompress_uncompiled)
@@ -87,6 +87,9 @@ class Codec:
             signal=tf.cast(signal, tf.float32),
             wrap_ratio=tf.cast(monitor.estimate_wrap_ratio(total, plan.values, shares), tf.float32),
         )
+
+    def _sketch_uncompiled(self, update: tf.Tensor, hashes: sketch.Hashes) -> tf.Tensor:
+        return sketch.sketch(update, hashes, self.plan.sketch)
 
     def _decompress_uncompiled(
         self, rotated: tf.Tensor, public: Public, noise_stddev: tf.Tensor

@@ -17,9 +17,7 @@ class Mechanism:
     def __init__(self, channel: Channel, number: int) -> None:
         self.channel = channel
         self._number = number
-        self._quantize = compiled(
-            lambda vector, key: quantize.reduce(self._round(vector, key), channel.modulus)
-        )
+        self._quantize = compiled(self._quantize_uncompiled)
         self._random_bits = compiled(
             lambda key: chacha.random_bits(self._stream(key, _NOISE), channel.size)
         )
@@ -53,6 +51,9 @@ class Mechanism:
             return done + 1, total + self.encode(tf.zeros([self.channel.size]), share_key[:8, 0])
 
         return tf.while_loop(lambda done, _: done < tf.cast(count, tf.int32), add, (0, total))[1]
+
+    def _quantize_uncompiled(self, vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+        return quantize.reduce(self._round(vector, key), self.channel.modulus)
 
     def _round(self, vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
         channel = self.channel

@@ -79,7 +79,7 @@ class DataConfig(Settings):
     precision: str = setting(
         "float32",
         choice("float32", "bfloat16"),
-        "Of the emnist clients' large products. bfloat16 is faster only on hardware that has it.",
+        "Of the emnist clients' large products on a GPU or TPU. A CPU always takes float32.",
     )
     hidden_size: int = setting(64, integer(1, 10**4), "Units in classify's hidden layer.")
     vocabulary: str | None = setting(

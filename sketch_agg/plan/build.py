@@ -140,8 +140,8 @@ def _value_channels(
         signals = (min(1.0, HEADROOM * rung.signal) for rung in rungs)
         grids = [dataclasses.replace(g, signal=s) for g, s in zip(grids, signals, strict=True)]
         # One bit fewer on a large rung, which is seldom used, would coarsen the grid of them all.
-        least = grids[-1].least_safe_bits()
-        channels = [grid.widest(max(least, grid.least_safe_bits())) for grid in grids]
+        least = [grid.least_safe_bits() for grid in grids]
+        channels = [grid.widest(max(b, least[-1])) for grid, b in zip(grids, least, strict=True)]
     scale = min(channel.scale for channel in channels)
     return [dataclasses.replace(channel, scale=scale) for channel in channels], safe_bits
 

@@ -5,6 +5,7 @@ import functools
 import math
 
 from sketch_agg.config import AggregationConfig
+from sketch_agg.errors import ConfigError
 from sketch_agg.plan import wrap
 from sketch_agg.plan.schedule import Schedule
 from sketch_agg.plan.shape import SketchShape, rotation_factors
@@ -97,6 +98,15 @@ class Plan:
 
     def planned_epsilon(self) -> float:
         return self.budget_epsilon(self.schedule.participations, self.config.total_rounds)
+
+    def check_budget(self) -> None:
+        """Raises if the given z spends more than `config.epsilon` in the planned rounds."""
+        limit = self.config.epsilon
+        if limit is not None and (spent := self.planned_epsilon()) > limit:
+            raise ConfigError(
+                f"noise_multiplier={self.noise_multiplier:g} spends ε = {spent:.4g}, over "
+                f"epsilon={limit:g}. Leave noise_multiplier unset to calibrate it."
+            )
 
     def epsilons(self, participations: int, rounds: int) -> dict[str, float | None]:
         """Every figure by its key in `plan --json`. None stands for no guarantee."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import hashlib
 import json
 import os
@@ -51,18 +50,13 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel drops the lock when the process ends, however it ends."""
+        """Removes a new folder that stays empty."""
         is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDONLY)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(
-                    f"Another process is using {self.path}. Wait for it, or set another output_dir."
-                ) from None
+            files.lock(descriptor, f"{self.path}. Wait for it, or set another output_dir.")
             try:
                 yield
             finally:

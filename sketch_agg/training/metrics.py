@@ -30,7 +30,7 @@ def read_rows(path: Path) -> list[dict[str, float | None]]:
         lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1] if path.exists() else []
         return [
             {name: float(cell) if cell else None for name, cell in row.items()}
-            | {"round": float(row["round"])}
+            | {"round": int(row["round"])}
             for row in csv.DictReader(lines)
         ]
     except (ValueError, TypeError, KeyError, csv.Error):

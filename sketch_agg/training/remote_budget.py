@@ -3,11 +3,11 @@
 import collections
 import contextlib
 import dataclasses
-import fcntl
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from sketch_agg import files
 from sketch_agg.config import AggregationConfig
 from sketch_agg.errors import ConfigError, DataError
 from sketch_agg.plan import Plan
@@ -28,18 +28,13 @@ def check_guarantee(config: AggregationConfig, max_epsilon: float | None) -> Non
 
 @contextlib.contextmanager
 def locked_ledger(path: Path) -> Iterator[Journal]:
-    """Opens or starts a ledger. The kernel drops the lock when the process ends."""
+    """Opens or starts a ledger."""
     path = path.expanduser().resolve()
     if path.is_dir():
         raise ConfigError(f"{path} is a folder. Set --ledger to a file, such as ledger.jsonl.")
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with path.with_name(f"{path.name}.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(
-                f"Another process is using the ledger {path}. Stop it, or check --client_id."
-            ) from None
+        files.lock(lock.fileno(), f"the ledger {path}. Stop it, or check --client_id.")
         journal = Journal(path) if path.exists() else Journal.create(path, {"kind": _KIND})
         if journal.header.get("kind") != _KIND:
             raise DataError(f"{path} is not a client's ledger. Set --ledger to another file.")

@@ -25,6 +25,12 @@ class Weights(NamedTuple):
     output_bias: np.ndarray
 
 
+SHAPES = [
+    *((3, 3, 1, 32), (32,), (3, 3, 32, 64), (64,)),
+    *((FEATURES, UNITS), (UNITS,), (UNITS, CLASSES), (CLASSES,)),
+]
+
+
 class Memory(NamedTuple):
     """Going back, `pooled`, `features` and `hidden` are overwritten with their gradients."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numba
 import numpy as np
 
+from sketch_agg.errors import DataError
 from sketch_agg.training.task import Examples
 from sketch_agg_tasks.cnn_cpu import dense, first, second
 from sketch_agg_tasks.cnn_cpu.arrays import (
@@ -13,6 +14,7 @@ from sketch_agg_tasks.cnn_cpu.arrays import (
     BLOCKS,
     FEATURES,
     GROUP,
+    SHAPES,
     UNITS,
     Memory,
     Weights,
@@ -27,6 +29,8 @@ def train(
     start: list[np.ndarray], batches: Iterable[Examples], rate: float, random: np.random.Generator
 ) -> list[np.ndarray]:
     """A task's `cpu_sgd`: the change in the weights after a step on each batch."""
+    if [weight.shape for weight in start] != SHAPES:  # The kernels check no bounds.
+        raise DataError("This cpu_sgd fits only emnist's model. Set the task's cpu_sgd to None.")
     before = Weights(*start)
     weights = Weights(
         *(aligned(BLOCKS, UNITS, BLOCK) if w is before.dense_kernel else w.copy() for w in before)

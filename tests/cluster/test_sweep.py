@@ -1,4 +1,6 @@
+import concurrent.futures
 import json
+import time
 from pathlib import Path
 
 from sketch_agg.cli.main import main
@@ -25,3 +27,41 @@ def test_points_are_spread_over_the_nodes(ray_cluster, tmp_path, monkeypatch, ca
     assert Path("node0").read_text() != Path("node1").read_text()
     summaries = Path("runs/s").glob("*/summary.json")
     assert [json.loads(path.read_text())["rounds"] for path in summaries] == [2, 2]
+
+
+def test_a_point_resumes_on_another_node_when_its_own_is_lost(ray_cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("stuck.py").write_text(
+        "import dataclasses, os, pathlib, time, sketch_agg\n"
+        "from sketch_agg_tasks import digits\n"
+        "from sketch_agg_tasks.users import LazyClients\n"
+        "@sketch_agg.task_defaults(**digits.load.defaults)\n"
+        "def load(config):\n"
+        "    task, flag = digits.load(config), pathlib.Path('stuck')\n"
+        "    def client(user):\n"
+        "        rows = [*pathlib.Path('runs').rglob('metrics.csv')]\n"
+        "        if rows and rows[0].read_text().count('\\n') == 3 and not flag.exists():\n"
+        "            flag.write_text(str(os.getpid()))\n"
+        "            time.sleep(300)\n"
+        "        return task.clients[user]\n"
+        "    return dataclasses.replace(task, clients=LazyClients(list(task.clients), client))\n"
+    )
+    Path("s.yaml").write_text(
+        "task: stuck:load\ntotal_rounds: 4\nclients_per_round: 10\ngrid: {seed: [0]}"
+    )
+    node = ray_cluster.add_node(num_cpus=2)  # The only one with room for the point.
+
+    def replace_the_node():
+        deadline = time.monotonic() + 300
+        while not Path("stuck").exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        ray_cluster.remove_node(node, allow_graceful=False)
+        return ray_cluster.add_node(num_cpus=2)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        other = pool.submit(replace_the_node)
+        status = main(["sweep", "s.yaml", f"--ray_address={ray_cluster.address}", "--threads=2"])
+    ray_cluster.remove_node(other.result())
+    assert status == 0
+    (summary,) = (json.loads(path.read_text()) for path in Path("runs").rglob("summary.json"))
+    assert (summary["rounds"], summary["rounds_charged"]) == (4, 5)

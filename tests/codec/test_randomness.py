@@ -9,6 +9,8 @@ from scipy import special, stats
 
 from sketch_agg.codec import chacha, entropy, noise, quantize
 from sketch_agg.codec.compile import compiled
+from sketch_agg.codec.mechanism import Mechanism
+from sketch_agg.privacy.channel import Channel
 from sketch_agg.privacy.tables import magnitude_thresholds
 
 KEY = tf.constant(np.arange(8), tf.uint32)
@@ -108,3 +110,15 @@ def test_random_rounding_redraws_until_the_norm_holds():
     draw = compiled(lambda key: quantize.round_at_random(values, chacha.Stream(key), 45**0.5))
     ones = [draw(KEY + i).numpy().sum() for i in range(200)]
     assert max(ones) == 45
+
+
+@pytest.mark.parametrize("scale", [2.0**10, 2.0**24])
+def test_a_client_without_noise_is_within_a_step_and_within_its_sensitivity(scale):
+    channel = Channel(
+        mechanism="central", size=1000, bits=32, scale=scale, noise_multiplier=1, shares=1
+    )
+    vector = np.random.default_rng(0).normal(size=1000)
+    vector /= np.linalg.norm(vector)
+    sent = quantize.centre(Mechanism(channel, 0).encode(vector, KEY), channel.modulus).numpy()
+    assert np.abs(sent - scale * vector).max() < 1.01
+    assert np.linalg.norm(sent) <= channel.sensitivity

@@ -86,7 +86,7 @@ def test_lasso_beats_the_central_gaussian_500_times_on_a_sparse_mean(tmp_path):
         (["--compression_rate=auto"], "compression_rate"),
         (["--compression_rate=2,auto"], "compression_rate"),
         (["--num_bits=8,,x"], "num_bits must be"),
-        (["--epsilon=1", "--noise_multiplier=1"], "spends more than epsilon=1"),
+        (["--epsilon=1", "--noise_multiplier=1"], "over epsilon=1"),
         (["--data=x.npy", "--clients_per_round=5"], "sets clients_per_round to 3"),
         (["--data=x.npy", "--mean_norm=1"], "generated"),
     ],

@@ -187,7 +187,7 @@ def test_runs_without_a_result_are_named_and_not_compared(tmp_path, report):
         "Infeasible: b = 2. Too few bits.",
         "summary.json is damaged",
         "has format 9",
-        "metrics.csv is not as training wrote it",
+        "metrics.csv is damaged",
     ):
         assert expected in text
     assert [row["accuracy"] for row in rows(tmp_path, "means.csv")] == ["0.8"]

@@ -13,6 +13,7 @@ from tensorflow.python.framework import kernels
 
 from sketch_agg import Task
 from sketch_agg.codec.codec import Codec
+from sketch_agg.config import Config
 from sketch_agg.errors import ConfigError
 from sketch_agg.runtime import devices
 from sketch_agg.runtime.context import program_of
@@ -24,7 +25,7 @@ from sketch_agg.training.client import sgd_step
 from sketch_agg.training.fedavg import FedAvg
 from sketch_agg.training.model import Model
 from sketch_agg.training.resolve import resolve_config
-from sketch_agg_tasks import cnn
+from sketch_agg_tasks import cnn, lstm
 
 CPUS = ["CPU:0", "CPU:1", "CPU:2"]
 RANDOM = np.random.default_rng(0)
@@ -54,7 +55,7 @@ def places(run, name):
     return sorted({device for names in found for device in names})
 
 
-@pytest.mark.parametrize("part", ["variable", "_step", "_compress", "_quantize"])
+@pytest.mark.parametrize("part", ["variable", "_step", "_sketch", "_quantize"])
 def test_clients_run_on_every_device_by_default(probe, part):
     assert places(probe["default"], part) == CPUS
 
@@ -65,7 +66,7 @@ def test_a_step_keeps_to_one_device(probe):
 
 
 def test_an_xla_device_gets_the_step_and_the_sketch_but_not_the_noise(probe):
-    for part in ("variable", "_step", "_compress"):
+    for part in ("variable", "_step", "_sketch"):
         assert places(probe["xla"], part) == ["XLA_CPU:0"]
     assert places(probe["xla"], "_quantize") == ["CPU:0"]
 
@@ -115,6 +116,23 @@ def test_every_op_of_an_emnist_client_has_a_gpu_kernel(emnist, mechanism):
     assert "Conv2DBackpropFilter" in {node.op for node in nodes}
     assert {node.op for node in nodes if not has_gpu_kernel(node)} == set()
     assert not any(node.device for graph_def in graph_defs for node in all_nodes(graph_def))
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="needs TensorFlow's CUDA build")
+def test_every_op_of_the_text_models_step_has_a_gpu_kernel():
+    tokens = np.ones((2, 5), np.int32)
+    task = Task(
+        model_fn=lambda: lstm.build(10, 4, 4),
+        loss=lstm.loss,
+        batch_loss=lstm.batch_loss,
+        clients={},
+        test=[(tokens, tokens)],
+    )
+    model = Model(task, seed=0)
+    step = sgd_step(model, Config()).get_concrete_function(*model.specs)
+    nodes = list(outside_xla(step.graph.as_graph_def()))
+    assert "MatMul" in {node.op for node in nodes}
+    assert {node.op for node in nodes if not has_gpu_kernel(node)} == set()
 
 
 def test_only_the_noise_of_an_emnist_client_needs_float64(emnist):

@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from sketch_agg.cli.main import main
+from sketch_agg.errors import DataError
+from sketch_agg.training.metrics import read_rows
 from sketch_agg_tasks import cnn
 from sketch_agg_tasks.cnn_cpu import sgd
 
@@ -79,3 +82,32 @@ def test_the_compiled_dropout_has_the_models_rates():
     draws, kept = sgd.draw_dropout(np.random.default_rng(0), 400)
     assert 1 - by_example(draws).mean() == pytest.approx(cnn.build().layers[3].rate, abs=0.002)
     assert 1 - kept.mean() == pytest.approx(cnn.build().layers[6].rate, abs=0.01)
+
+
+def test_the_compiled_step_refuses_another_model():
+    weights = cnn.build().get_weights()
+    with pytest.raises(DataError, match="cpu_sgd to None"):
+        sgd.train([weight[..., :-1] for weight in weights], [], 0.1, np.random.default_rng(0))
+
+
+def test_a_broken_client_leaves_nothing_in_the_next_ones_memory():
+    random, start = np.random.default_rng(0), cnn.build().get_weights()
+    images, labels = random.random((7, 28, 28, 1), "f"), random.integers(0, 62, 7, "i")
+    first, broken, again = (
+        sgd.train(start, [(images * scale, labels)] * 2, 0.1, np.random.default_rng(0))
+        for scale in (1, np.nan, 1)
+    )
+    assert np.isnan(broken[0]).any()
+    assert all(map(np.array_equal, first, again))
+
+
+def test_the_command_learns_which_half_of_an_image_has_ink(tmp_path):
+    labels = np.arange(240) % 2
+    images = np.random.default_rng(0).integers(0, 256, (240, 28, 28), np.uint8)
+    images[labels == 0, :14] = images[labels == 1, 14:] = 0
+    np.savez(tmp_path / "ink.npz", pixels=images, label=labels, client_id=np.arange(240) // 24)
+    flags = ["--task=emnist", f"--data={tmp_path}/ink.npz", f"--output_dir={tmp_path}/run"]
+    flags += ["--clients_per_round=2", "--total_rounds=8", "--noise_multiplier=0", "--l2_clip=1"]
+    flags += ["--compression_rate=2", "--client_batch_size=6", "--server_momentum=0"]
+    assert main(["train", "--test_fraction=0.2", *flags]) == 0
+    assert read_rows(tmp_path / "run" / "metrics.csv")[-1]["test_accuracy"] > 0.9

@@ -1,6 +1,5 @@
 """Finds runs under a folder, and reads what each one measured."""
 
-import csv
 import dataclasses
 import math
 import os
@@ -139,14 +138,8 @@ def _parse(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_history(path: Path) -> dict[str, np.ndarray]:
-    try:
-        rows = metrics.read_rows(path)
-        history = {n: np.array([row.get(n) for row in rows], float) for n in metrics.COLUMNS}
-        if not np.isnan(history["round"]).any():
-            return history
-    except (ValueError, TypeError, csv.Error):
-        pass
-    raise DataError(f"{path} is not as training wrote it. Restore it from a backup.")
+    rows = metrics.read_rows(path)
+    return {name: np.array([row.get(name) for row in rows], float) for name in metrics.COLUMNS}
 
 
 def _read_summary(folder: RunFolder) -> dict[str, Any]:
