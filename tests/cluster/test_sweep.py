@@ -1,5 +1,6 @@
-import concurrent.futures
 import json
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def test_points_are_spread_over_the_nodes(ray_cluster, tmp_path, monkeypatch, ca
 def test_a_point_resumes_on_another_node_when_its_own_is_lost(ray_cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("stuck.py").write_text(
-        "import dataclasses, os, pathlib, time, sketch_agg\n"
+        "import dataclasses, pathlib, time, sketch_agg\n"
         "from sketch_agg_tasks import digits\n"
         "from sketch_agg_tasks.users import LazyClients\n"
         "@sketch_agg.task_defaults(**digits.load.defaults)\n"
@@ -41,7 +42,7 @@ def test_a_point_resumes_on_another_node_when_its_own_is_lost(ray_cluster, tmp_p
         "    def client(user):\n"
         "        rows = [*pathlib.Path('runs').rglob('metrics.csv')]\n"
         "        if rows and rows[0].read_text().count('\\n') == 3 and not flag.exists():\n"
-        "            flag.write_text(str(os.getpid()))\n"
+        "            flag.touch()\n"
         "            time.sleep(300)\n"
         "        return task.clients[user]\n"
         "    return dataclasses.replace(task, clients=LazyClients(list(task.clients), client))\n"
@@ -50,18 +51,17 @@ def test_a_point_resumes_on_another_node_when_its_own_is_lost(ray_cluster, tmp_p
         "task: stuck:load\ntotal_rounds: 4\nclients_per_round: 10\ngrid: {seed: [0]}"
     )
     node = ray_cluster.add_node(num_cpus=2)  # The only one with room for the point.
-
-    def replace_the_node():
-        deadline = time.monotonic() + 300
-        while not Path("stuck").exists() and time.monotonic() < deadline:
+    flags = ["s.yaml", f"--ray_address={ray_cluster.address}", "--threads=2"]
+    sweep = subprocess.Popen([sys.executable, "-m", "sketch_agg", "sweep", *flags])
+    try:
+        while not Path("stuck").exists():
+            assert sweep.poll() is None
             time.sleep(0.1)
         ray_cluster.remove_node(node, allow_graceful=False)
-        return ray_cluster.add_node(num_cpus=2)
-
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        other = pool.submit(replace_the_node)
-        status = main(["sweep", "s.yaml", f"--ray_address={ray_cluster.address}", "--threads=2"])
-    ray_cluster.remove_node(other.result())
-    assert status == 0
+        node = ray_cluster.add_node(num_cpus=2)
+        assert sweep.wait(120) == 0
+    finally:
+        sweep.kill()
+        ray_cluster.remove_node(node)
     (summary,) = (json.loads(path.read_text()) for path in Path("runs").rglob("summary.json"))
     assert (summary["rounds"], summary["rounds_charged"]) == (4, 5)
