@@ -37,7 +37,7 @@ class Codec:
         # Compiled apart: in one program XLA cannot rule out aliasing, and the sketch runs scalar.
         self._sketch = compiled(self._sketch_uncompiled)
         self._normalize = compiled(clip.normalize)
-        self._rotate = compiled(lambda vector, signs: rotate.rotate(vector, signs, plan.rotation))
+        self._rotate = rotate.rotator(plan.rotation)
         self._decompress = compiled(self._decompress_uncompiled)
 
     def public(self, round_number: tf.Tensor) -> Public:

@@ -4,22 +4,38 @@ It is random signs followed by a Kronecker product of small flat matrices, one m
 Hadamard matrices, and a Hartley matrix for the one factor that need not be a power of two.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 from scipy import linalg
 
+from sketch_agg.codec.compile import compiled
 from sketch_agg.codec.signs import flip
+
+# From this size, TensorFlow's own batched products are faster than XLA's.
+_LARGE = 2**18
+
+
+def rotator(factors: tuple[int, ...]) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+    """`rotate` with these factors, compiled where that is faster."""
+    function = functools.partial(rotate, factors=factors)
+    return function if math.prod(factors) >= _LARGE else compiled(function)
 
 
 def rotate(vector: tf.Tensor, signs: tf.Tensor, factors: tuple[int, ...]) -> tf.Tensor:
-    padded = tf.pad(vector, [[0, math.prod(factors) - vector.shape[0]]])
-    return _mix(flip(padded, signs), factors)
+    return _mix(_pad_and_flip(vector, signs), factors)
 
 
 def unrotate(vector: tf.Tensor, signs: tf.Tensor, factors: tuple[int, ...], size: int) -> tf.Tensor:
     return flip(_mix(vector, factors), signs)[:size]
+
+
+@compiled
+def _pad_and_flip(vector: tf.Tensor, signs: tf.Tensor) -> tf.Tensor:
+    return flip(tf.pad(vector, [[0, signs.shape[0] - vector.shape[0]]]), signs)
 
 
 def _mix(vector: tf.Tensor, factors: tuple[int, ...]) -> tf.Tensor:
