@@ -199,7 +199,7 @@ def sandwich(matrix: np.ndarray, adds: bool = False) -> Any:
     def transform_all(target: np.ndarray, source: np.ndarray) -> None:
         for i in range(source.shape[2]):
             for j in range(0, source.shape[3], 16):
-                transform(target, source, i, j)
+                transform(target, source, i, j)  # type: ignore[call-arg]  # Numba adds the first.
 
     return transform_all
 
