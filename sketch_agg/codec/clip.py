@@ -2,6 +2,8 @@
 
 import tensorflow as tf
 
+from sketch_agg.codec.compile import compiled
+
 # Brings the largest float32 into a range where a sum of squares cannot overflow.
 _SHRINK = 2.0**-80
 # Far more than the relative error of a float64 norm, so that rounding cannot lengthen a vector.
@@ -17,12 +19,20 @@ def normalize(
     it was within, −1 if it was clipped, and 0 if it is zero or not finite. A zero update thus sends
     noise alone, as the guarantee's neighbour does.
     """
-    norm = tf.norm(update)
-    shrink, norm = tf.cond(
-        tf.math.is_finite(norm),
-        lambda: (tf.constant(1.0), norm),
-        lambda: (tf.constant(_SHRINK), tf.norm(update * _SHRINK)),
+    half_square = tf.nn.l2_loss(update)  # Left to TensorFlow, which adds faster than XLA.
+    shrink, half_square = tf.cond(
+        tf.math.is_finite(half_square),
+        lambda: (tf.constant(1.0), half_square),
+        lambda: (tf.constant(_SHRINK), tf.nn.l2_loss(update * _SHRINK)),
     )
+    return _scale(mapped, half_square, shrink, clip_norm)
+
+
+@compiled
+def _scale(
+    mapped: tf.Tensor, half_square: tf.Tensor, shrink: tf.Tensor, clip_norm: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    norm = tf.sqrt(half_square) * 2**0.5
     counts = tf.math.is_finite(norm) & (norm > 0)
     limit = clip_norm * shrink
     unit = tf.where(counts, mapped * shrink / tf.maximum(norm, limit), 0.0)

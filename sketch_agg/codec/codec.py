@@ -36,7 +36,6 @@ class Codec:
         self._mechanisms = [Mechanism(channel, i) for i, channel in enumerate(plan.channels)]
         # Compiled apart: in one program XLA cannot rule out aliasing, and the sketch runs scalar.
         self._sketch = compiled(self._sketch_uncompiled)
-        self._normalize = compiled(clip.normalize)
         self._rotate = rotate.rotator(plan.rotation)
         self._decompress = compiled(self._decompress_uncompiled)
 
@@ -52,7 +51,7 @@ class Codec:
         """One float32 vector for each channel. It holds no float64, so a TPU can run it."""
         # Scaling commutes with the sketch, which has fewer values to scale.
         sketched = update if self.plan.sketch.is_identity else self._sketch(update, public.hashes)
-        unit, vote = self._normalize(update, clip_norm, sketched)
+        unit, vote = clip.normalize(update, clip_norm, sketched)
         rotated = self._rotate(unit, public.rotation_signs)
         return [rotated, tf.reshape(vote, [1])] if self.plan.votes else [rotated]
 

@@ -85,7 +85,7 @@ def test_rotation_is_orthogonal_and_spreads_a_spike(size):
     assert np.abs(rotate.rotate(tf.one_hot(0, size), signs, factors)).max() < 1.42 / size**0.5
 
 
-normalize, to_ball = compiled(clip.normalize), compiled(clip.clip_to_unit_ball)
+normalize, to_ball = tf.function(clip.normalize), compiled(clip.clip_to_unit_ball)
 
 
 @settings(max_examples=300)
