@@ -26,10 +26,10 @@ def evaluations(run: Run) -> pd.DataFrame:
 
 
 def draw(table: pd.DataFrame) -> None:
-    figure, (axes,) = canvas.new_figure("F-EMNIST at z = 0.5 and n = 100, mean over seeds")
+    figure, (axes,) = canvas.new_figure("F-EMNIST at z = 0.5 and n = 100, with seed 0")
     entries = []
-    for index, (name, rows) in enumerate(table.groupby("run")):
-        curve = 100 * rows.groupby("round").test_accuracy.mean()
+    for index, (name, rows) in enumerate(table[table.seed == 0].groupby("run")):
+        curve = 100 * rows.set_index("round").test_accuracy
         (line,) = axes.plot(curve, ms=3.5, markevery=(index, 4), **canvas.series_style(index))
         entries.append((line, f"{name}: {rows.bits_per_parameter.mean():.3g} bits per parameter"))
     axes.set(xlabel="Round", ylabel="Test accuracy (%)", xlim=(0, None), ylim=(55, None))
