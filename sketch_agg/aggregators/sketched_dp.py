@@ -15,6 +15,7 @@ from sketch_agg.config import AggregationConfig
 from sketch_agg.errors import ConfigError
 from sketch_agg.plan import Plan, make_plan
 
+MODULAR_SUM = "federated_secure_modular_sum"
 # The signal that sizes the next sketch is averaged over about this many rounds.
 _SIGNAL_WINDOW = 5
 
@@ -160,7 +161,7 @@ def _sum_residues(residues: tff.Value, moduli: list[np.int64]) -> tff.Value:
         [residues.type_signature, bounds.type_signature],
         tff.FederatedType(residues.type_signature.member, tff.SERVER),
     )
-    intrinsic = tff.framework.Intrinsic("federated_secure_modular_sum", signature)
+    intrinsic = tff.framework.Intrinsic(MODULAR_SUM, signature)
     return tff.Value(intrinsic)(residues, bounds)
 
 

@@ -20,9 +20,11 @@ _LARGE = 2**18
 
 
 def rotator(factors: tuple[int, ...]) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    """`rotate` with these factors, compiled where that is faster."""
+    """`rotate` with these factors, traced once, and compiled where that is faster."""
     function = functools.partial(rotate, factors=factors)
-    return function if math.prod(factors) >= _LARGE else compiled(function)
+    if math.prod(factors) >= _LARGE:
+        return tf.function(function, autograph=False)
+    return compiled(function)
 
 
 def rotate(vector: tf.Tensor, signs: tf.Tensor, factors: tuple[int, ...]) -> tf.Tensor:

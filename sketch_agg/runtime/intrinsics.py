@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from sketch_agg.aggregators.sketched_dp import MODULAR_SUM
 from sketch_agg.errors import UnsupportedError
 from sketch_agg.runtime import reducers, values
 from sketch_agg.runtime.graph import tensor_spec
@@ -15,7 +16,6 @@ from sketch_agg.runtime.program import Aggregation, Slot, slots
 if TYPE_CHECKING:
     from sketch_agg.runtime.tracer import Tracer
 
-MODULAR_SUM = "federated_secure_modular_sum"
 _RENAMINGS = (
     "federated_broadcast",
     "federated_value_at_clients",

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sketch_agg.aggregators.sketched_dp import MODULAR_SUM
 from sketch_agg.errors import RoundAbandoned, UnsupportedError
-from sketch_agg.runtime.intrinsics import MODULAR_SUM
 from sketch_agg.runtime.program import Program, Stage, Values
 from sketch_agg.runtime.threads import Threads
 from sketch_agg.runtime.visit import Backend, Partial, Upload, Visit
