@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,22 @@ def has_only_loopback():
     return [name for name, stats in psutil.net_if_stats().items() if stats.isup] == ["lo"]
 
 
+def _with_retries(add_node, folder):
+    """A node can fail to come up, as when a port that Ray picked is taken before it binds."""
+
+    def add(**arguments):
+        for _ in range(2):
+            try:
+                return add_node(**arguments)
+            except Exception as error:  # Ray raises no narrower type.
+                logs = Path(folder).glob("ray/session_latest/logs/*.err")
+                errors = "".join(log.read_text()[:1000] for log in logs)
+                warnings.warn(f"Starting a Ray node again. {error}\n{errors}", stacklevel=2)
+        return add_node(**arguments)
+
+    return add
+
+
 @contextlib.contextmanager
 def local_cluster(nodes=2, cpus=1):
     """A `ray.cluster_utils.Cluster` with `cpus` on each node. Nothing is connected to it yet."""
@@ -38,6 +55,7 @@ def local_cluster(nodes=2, cpus=1):
         from ray.cluster_utils import Cluster
 
         cluster = Cluster()
+        cluster.add_node = _with_retries(cluster.add_node, folder)
         try:
             # Without this file the head asks cloud metadata services where it is, even with
             # usage reporting off.
