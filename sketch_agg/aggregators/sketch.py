@@ -99,7 +99,7 @@ class SketchFactory:
 
         @local
         def compress(value: Any, hashes: sketch.Hashes) -> tf.Tensor:
-            return compiled(sketch.sketch)(structure.flatten(value, value_type), hashes, shape)
+            return sketch.sketch(structure.flatten(value, value_type), hashes, shape)
 
         @local
         def decompress(total: tf.Tensor, hashes: sketch.Hashes) -> Any:

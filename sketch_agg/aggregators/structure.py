@@ -52,10 +52,9 @@ def dimension(value_type: tff.Type) -> int:
     return sum(math.prod(leaf.shape) for leaf in types)
 
 
-def flatten(value: Any, value_type: tff.Type) -> tf.Tensor:
-    """One float32 vector."""
-    parts = [tf.reshape(leaf, [-1]) for leaf, _ in leaves(value, value_type)]
-    return tf.concat([tf.cast(part, tf.float32) for part in parts], 0)
+def flatten(value: Any, value_type: tff.Type) -> list[tf.Tensor]:
+    """The pieces of one float32 vector. Joining them would cost as much as sketching them."""
+    return [tf.cast(tf.reshape(leaf, [-1]), tf.float32) for leaf, _ in leaves(value, value_type)]
 
 
 def unflatten(vector: tf.Tensor, value_type: tff.Type) -> Any:

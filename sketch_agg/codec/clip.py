@@ -1,8 +1,9 @@
 """Bounds an update's norm."""
 
-import tensorflow as tf
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from sketch_agg.codec.compile import compiled
+import tensorflow as tf
 
 # Brings the largest float32 into a range where a sum of squares cannot overflow.
 _SHRINK = 2.0**-80
@@ -10,32 +11,32 @@ _SHRINK = 2.0**-80
 _MARGIN = 1e-9
 
 
-def normalize(
-    update: tf.Tensor, clip_norm: tf.Tensor, mapped: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Scales a linear map of a float32 update as clipping and dividing by the clip norm would.
+class Size(NamedTuple):
+    half_square: tf.Tensor  # Of the norm of the update times `shrink`.
+    shrink: tf.Tensor
+
+
+def measure(pieces: Sequence[tf.Tensor]) -> Size:
+    """Of a float32 update. TensorFlow's own sums are faster than XLA's."""
+    half_square = tf.add_n([tf.nn.l2_loss(piece) for piece in pieces])
+    return tf.cond(
+        tf.math.is_finite(half_square),
+        lambda: Size(half_square, tf.constant(1.0)),
+        lambda: Size(tf.add_n([tf.nn.l2_loss(p * _SHRINK) for p in pieces]), tf.constant(_SHRINK)),
+    )
+
+
+def normalize(mapped: tf.Tensor, size: Size, clip_norm: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Scales a linear map of an update as clipping and dividing by the clip norm would.
 
     If the update is not finite, the result is zero. Also returns its vote on the clip norm: +1 if
     it was within, −1 if it was clipped, and 0 if it is zero or not finite. A zero update thus sends
     noise alone, as the guarantee's neighbour does.
     """
-    half_square = tf.nn.l2_loss(update)  # Left to TensorFlow, which adds faster than XLA.
-    shrink, half_square = tf.cond(
-        tf.math.is_finite(half_square),
-        lambda: (tf.constant(1.0), half_square),
-        lambda: (tf.constant(_SHRINK), tf.nn.l2_loss(update * _SHRINK)),
-    )
-    return _scale(mapped, half_square, shrink, clip_norm)
-
-
-@compiled
-def _scale(
-    mapped: tf.Tensor, half_square: tf.Tensor, shrink: tf.Tensor, clip_norm: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    norm = tf.sqrt(half_square) * 2**0.5
+    norm = tf.sqrt(size.half_square) * 2**0.5
     counts = tf.math.is_finite(norm) & (norm > 0)
-    limit = clip_norm * shrink
-    unit = tf.where(counts, mapped * shrink / tf.maximum(norm, limit), 0.0)
+    limit = clip_norm * size.shrink
+    unit = tf.where(counts, mapped * size.shrink / tf.maximum(norm, limit), 0.0)
     return unit, tf.where(counts, tf.where(norm <= limit, 1.0, -1.0), 0.0)
 
 

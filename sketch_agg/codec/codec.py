@@ -11,6 +11,8 @@ from sketch_agg.codec.mechanism import Mechanism
 from sketch_agg.codec.signs import draw_signs
 from sketch_agg.plan import Plan, wrap
 
+_WORTH_A_LAUNCH = 2**16
+
 
 class Public(NamedTuple):
     """The randomness that all parties share in one round."""
@@ -34,9 +36,10 @@ class Codec:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._mechanisms = [Mechanism(channel, i) for i, channel in enumerate(plan.channels)]
-        # Compiled apart: in one program XLA cannot rule out aliasing, and the sketch runs scalar.
-        self._sketch = compiled(self._sketch_uncompiled)
-        self._rotate = rotate.rotator(plan.rotation)
+        # XLA hands each launch to another thread, which costs more than a small step does.
+        self._scale = compiled(_scale) if plan.values.size >= _WORTH_A_LAUNCH else _scale
+        whole = not any(mechanism.looks_up_noise for mechanism in self._mechanisms)
+        self._encode = compiled(self._encode_uncompiled) if whole else self._encode_uncompiled
         self._decompress = compiled(self._decompress_uncompiled)
 
     def public(self, round_number: tf.Tensor) -> Public:
@@ -47,18 +50,20 @@ class Codec:
             draw_signs(rotation_seed, (self.plan.values.size,)),
         )
 
-    def compress(self, update: tf.Tensor, clip_norm: tf.Tensor, public: Public) -> list[tf.Tensor]:
+    def compress(
+        self, update: list[tf.Tensor], clip_norm: tf.Tensor, public: Public
+    ) -> list[tf.Tensor]:
         """One float32 vector for each channel. It holds no float64, so a TPU can run it."""
         # Scaling commutes with the sketch, which has fewer values to scale.
-        sketched = update if self.plan.sketch.is_identity else self._sketch(update, public.hashes)
-        unit, vote = clip.normalize(update, clip_norm, sketched)
-        rotated = self._rotate(unit, public.rotation_signs)
+        sketched = sketch.sketch(update, public.hashes, self.plan.sketch)
+        size = clip.measure(update)
+        flipped, vote = self._scale(sketched, size, clip_norm, public.rotation_signs)
+        rotated = rotate.mix(flipped, self.plan.rotation)  # XLA's batched products are slower.
         return [rotated, tf.reshape(vote, [1])] if self.plan.votes else [rotated]
 
     def privatize(self, vectors: list[tf.Tensor], key: tf.Tensor) -> list[tf.Tensor]:
         """The residues of each channel. This step alone carries the guarantee."""
-        pairs = zip(self._mechanisms, vectors, strict=True)
-        return [mechanism.encode(vector, key) for mechanism, vector in pairs]
+        return self._encode(vectors, key)
 
     def release(
         self, totals: list[tf.Tensor], survivors: tf.Tensor, public: Public, key: tf.Tensor
@@ -87,8 +92,9 @@ class Codec:
             wrap_ratio=tf.cast(monitor.estimate_wrap_ratio(total, plan.values, shares), tf.float32),
         )
 
-    def _sketch_uncompiled(self, update: tf.Tensor, hashes: sketch.Hashes) -> tf.Tensor:
-        return sketch.sketch(update, hashes, self.plan.sketch)
+    def _encode_uncompiled(self, vectors: list[tf.Tensor], key: tf.Tensor) -> list[tf.Tensor]:
+        pairs = zip(self._mechanisms, vectors, strict=True)
+        return [mechanism.encode(vector, key) for mechanism, vector in pairs]
 
     def _decompress_uncompiled(
         self, rotated: tf.Tensor, public: Public, noise_stddev: tf.Tensor
@@ -96,3 +102,10 @@ class Codec:
         shape = self.plan.sketch
         sketched = rotate.unrotate(rotated, public.rotation_signs, self.plan.rotation, shape.size)
         return decode(sketched, public.hashes, shape, self.plan.config.decode_method, noise_stddev)
+
+
+def _scale(
+    sketched: tf.Tensor, size: clip.Size, clip_norm: tf.Tensor, signs: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    unit, vote = clip.normalize(sketched, size, clip_norm)
+    return rotate.pad_and_flip(unit, signs), vote

@@ -31,7 +31,7 @@ class Ladder:
         return self._on(rung, lambda codec: codec.public(round_number))
 
     def compress(
-        self, rung: tf.Tensor, update: tf.Tensor, clip_norm: tf.Tensor, public: Public
+        self, rung: tf.Tensor, update: list[tf.Tensor], clip_norm: tf.Tensor, public: Public
     ) -> list[tf.Tensor]:
         return self._on(rung, lambda codec: codec.compress(update, clip_norm, _own(public, codec)))
 

@@ -17,6 +17,10 @@ class Mechanism:
     def __init__(self, channel: Channel, number: int) -> None:
         self.channel = channel
         self._number = number
+        # In a table, which XLA searches slowly.
+        self.looks_up_noise = (
+            channel.mechanism in DISCRETE_MECHANISMS and channel.noise_multiplier > 0
+        )
         self._quantize = compiled(self._quantize_uncompiled)
         self._random_bits = compiled(
             lambda key: chacha.random_bits(self._stream(key, _NOISE), channel.size)
@@ -29,7 +33,7 @@ class Mechanism:
         """One client's int64 residues. The guarantee holds for any `vector`, given a fresh key."""
         channel = self.channel
         residues = self._quantize(vector, key)
-        if channel.mechanism not in DISCRETE_MECHANISMS or channel.noise_multiplier == 0:
+        if not self.looks_up_noise:
             return residues
         added = noise.discrete_noise(
             self._random_bits(key), channel.mechanism, channel.client_stddev

@@ -1,21 +1,36 @@
 """The block-shift sketch: shift each block of the vector cyclically, flip signs, and add.
 
 Two coordinates in different blocks meet with chance 1/w and two in one block never do, so this
-is a count sketch with a 2-universal hash. It reads memory in order, and is meant for XLA.
+is a count sketch with a 2-universal hash. It reads memory in order.
 """
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from sketch_agg.codec.compile import compiled
 from sketch_agg.codec.signs import draw_signs, flip
 from sketch_agg.plan.shape import SketchShape
+
+# Each piece that is read in place adds two loops to compile.
+_MAX_LARGE_PIECES = 5
 
 
 class Hashes(NamedTuple):
     signs: tf.Tensor  # [blocks, rows, width]
     shifts: tf.Tensor  # [blocks, rows]
+
+
+class _Run(NamedTuple):
+    """Consecutive blocks of the vector."""
+
+    first: int
+    stop: int
+    values: tf.Tensor  # The blocks, with at least a block's width of anything on either side.
+    start: int  # The coordinate of values[0].
 
 
 def hash_shapes(shape: SketchShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -31,27 +46,55 @@ def draw_hashes(seed: tf.Tensor, shape: SketchShape) -> Hashes:
     return Hashes(draw_signs(sign_seed, signs), shifts)
 
 
-def sketch(vector: tf.Tensor, hashes: Hashes, shape: SketchShape) -> tf.Tensor:
-    """S·x, with the rows end to end."""
+def sketch(pieces: Sequence[tf.Tensor], hashes: Hashes, shape: SketchShape) -> tf.Tensor:
+    """S·x, with the rows end to end. x is the flat `pieces`, end to end."""
     if shape.is_identity:
-        return vector
-    width = shape.width
-    padded = tf.pad(vector, [[width, (shape.blocks + 1) * width - shape.dimension]])
+        return tf.concat(pieces, 0)
+    return _sketch_runs(_lay_out(pieces, shape), hashes, shape)
 
-    def shifted(index: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+
+def _lay_out(pieces: Sequence[tf.Tensor], shape: SketchShape) -> list[_Run]:
+    """A large piece is read where it lies, and the rest is copied together."""
+    width = shape.width
+    starts = [0, *itertools.accumulate(piece.shape[0] for piece in pieces)]
+    spans = list(zip(pieces, itertools.pairwise(starts), strict=True))
+
+    def copied(first: int, stop: int) -> _Run:
+        low, high = first * width, min(stop * width, shape.dimension)
+        parts = [p[max(low - a, 0) : high - a] for p, (a, b) in spans if a < high and low < b]
+        before, after = (tf.zeros([n], parts[0].dtype) for n in (width, (stop + 1) * width - high))
+        return _Run(first, stop, tf.concat([before, *parts, after], 0), low - width)
+
+    runs, done = [], 0
+    for piece, (start, end) in spans:
+        first, stop = -(-start // width) + 1, end // width - 1
+        if (stop - first) * _MAX_LARGE_PIECES >= shape.blocks:
+            runs += [copied(done, first), _Run(first, stop, piece, start)]
+            done = stop
+    return [*runs, copied(done, shape.blocks)]
+
+
+@compiled
+def _sketch_runs(runs: Sequence[_Run], hashes: Hashes, shape: SketchShape) -> tf.Tensor:
+    """Best launched alone: in a larger program XLA misaligns the sums, which triples the time."""
+    width = shape.width
+
+    def shifted(run: _Run, index: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         """`_shift` of one block, as a choice between two windows, which XLA vectorises."""
-        start = index * width + offset
-        head, tail = (tf.slice(padded, [begin], [width]) for begin in (start + width, start))
+        start = index * width - run.start + offset
+        head, tail = (tf.slice(run.values, [begin], [width]) for begin in (start, start - width))
         return tf.where(tf.range(width) < width - offset, head, tail)
 
-    def add_block(index: tf.Tensor, shifts: tf.Tensor, sums: list[tf.Tensor]) -> list[tf.Tensor]:
+    def add_block(run: _Run, index: tf.Tensor, shifts: tf.Tensor, sums: list[tf.Tensor]) -> Any:
         return [
-            total + flip(shifted(index, shifts[row]), hashes.signs[index, row])
+            total + flip(shifted(run, index, shifts[row]), _signs(hashes, index, row))
             for row, total in enumerate(sums)
         ]
 
-    zeros = [tf.zeros([shape.width], vector.dtype)] * shape.rows
-    return tf.concat(_over_blocks(add_block, zeros, hashes), 0) * shape.rows**-0.5
+    sums = [tf.zeros([width], runs[0].values.dtype)] * shape.rows
+    for run in runs:
+        sums = _over_blocks(functools.partial(add_block, run), sums, hashes, run.first, run.stop)
+    return tf.concat(sums, 0) * shape.rows**-0.5
 
 
 def unsketch(
@@ -67,15 +110,20 @@ def unsketch(
 
     def write_block(index: tf.Tensor, shifts: tf.Tensor, blocks: tf.TensorArray) -> tf.TensorArray:
         estimates = [
-            _shift(flip(values, hashes.signs[index, row]), shape.width - shifts[row])
+            _shift(flip(values, _signs(hashes, index, row)), shape.width - shifts[row])
             for row, values in enumerate(rows)
         ]
         estimate = combine(estimates) if combine else tf.add_n(estimates) / shape.rows
         return blocks.write(index, estimate)
 
     empty = tf.TensorArray(sketched.dtype, shape.blocks, element_shape=[shape.width])
-    blocks = _over_blocks(write_block, empty, hashes).stack()
+    blocks = _over_blocks(write_block, empty, hashes, 0, shape.blocks).stack()
     return tf.reshape(blocks, [shape.blocks * shape.width])[: shape.dimension]
+
+
+def _signs(hashes: Hashes, index: tf.Tensor, row: int) -> tf.Tensor:
+    """Not `signs[index, row]`, for which XLA would first make a padded copy of them all."""
+    return tf.reshape(tf.slice(hashes.signs, [index, row, 0], [1, 1, hashes.signs.shape[2]]), [-1])
 
 
 def _shift(block: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
@@ -83,9 +131,13 @@ def _shift(block: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
 
 
 def _over_blocks(
-    step: Callable[[tf.Tensor, tf.Tensor, Any], Any], start: Any, hashes: Hashes
+    step: Callable[[tf.Tensor, tf.Tensor, Any], Any],
+    state: Any,
+    hashes: Hashes,
+    first: int,
+    stop: int,
 ) -> Any:
-    """Folds `step(index, shifts, state)` over the blocks.
+    """Folds `step(index, shifts, state)` over the blocks from `first` to before `stop`.
 
     A block's shifts come as a loop variable. If the step looked them up itself, XLA would take them
     all for constants, and compile again in every round.
@@ -96,5 +148,5 @@ def _over_blocks(
         following = tf.gather(hashes.shifts, (index + 1) % blocks)
         return index + 1, following, step(index, shifts, state)
 
-    first = (0, hashes.shifts[0], start)
-    return tf.while_loop(lambda index, *_: index < blocks, advance, first)[-1]
+    start = (first, hashes.shifts[first], state)
+    return tf.while_loop(lambda index, *_: index < stop, advance, start)[-1]

@@ -51,7 +51,7 @@ def canaries(plan: Plan, public: Public) -> dict[str, tf.Tensor]:
 
     @compiled
     def gram(vector: tf.Tensor, hashes: sketch.Hashes) -> tf.Tensor:
-        return sketch.unsketch(sketch.sketch(vector, hashes, shape), hashes, shape)
+        return sketch.unsketch(sketch.sketch([vector], hashes, shape), hashes, shape)
 
     for _ in range(10):  # Power iteration, towards the sketch's top singular vector.
         aligned = tf.math.l2_normalize(gram(aligned, public.hashes))
@@ -86,8 +86,8 @@ class _Game:
         self._codec, self._channels = codec, codec.plan.channels
         self._mechanisms = [Mechanism(channel, i) for i, channel in enumerate(self._channels)]
         self._other_clients = codec.plan.schedule.shares - 1
-        self._zero = codec.compress(tf.zeros_like(updates[0]), tf.constant(1.0), public)
-        self._canaries = [codec.compress(update, tf.constant(1.0), public) for update in updates]
+        self._zero = codec.compress([tf.zeros_like(updates[0])], tf.constant(1.0), public)
+        self._canaries = [codec.compress([update], tf.constant(1.0), public) for update in updates]
         directions = tf.stack([self._whiten(canary) for canary in self._canaries])
         self._directions = tf.math.l2_normalize(directions, 1, epsilon=1e-300)
 

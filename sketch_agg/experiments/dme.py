@@ -28,6 +28,7 @@ class Estimator:
         self._vectors = vectors
         self._clip_norm = 1.0 if isinstance(vectors, Generated) else plan.config.l2_clip
         self._codec = Codec(plan)
+        self._compress = tf.function(self._codec.compress, autograph=False)
         self._privatize = tf.function(self._codec.privatize, autograph=False)
 
     def run(self, round_number: int) -> Release:
@@ -56,8 +57,8 @@ class Estimator:
         for client in range(self._plan.config.clients_per_round):
             vector = self._vectors[client]
             if vector is not previous:  # Compression is deterministic; only the noise is not.
-                update = tf.constant(np.asarray(vector, np.float32))
-                previous, compressed = vector, self._codec.compress(update, clip_norm, public)
+                update = [tf.constant(np.asarray(vector, np.float32))]
+                previous, compressed = vector, self._compress(update, clip_norm, public)
             for total, sent in zip(totals, self._privatize(compressed, fresh_keys()), strict=True):
                 total += sent.numpy()
         pairs = zip(totals, channels, strict=True)

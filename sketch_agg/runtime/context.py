@@ -15,7 +15,7 @@ from sketch_agg.runtime.devices import find_devices
 from sketch_agg.runtime.program import Program, Values, slots
 from sketch_agg.runtime.threads import Threads
 from sketch_agg.runtime.tracer import is_per_client, trace
-from sketch_agg.runtime.values import to_python, to_tensors
+from sketch_agg.runtime.values import to_leaves, to_python
 from sketch_agg.runtime.visit import Backend, ClientArgument, Upload, Visit, run_step
 
 # By id, since hashing a computation serializes all of it.
@@ -99,8 +99,7 @@ class ExecutionContext(tff.framework.SyncContext):
             } or kept
             for aggregation, total in zip(stage.aggregations, partial.totals, strict=True):
                 results = aggregation.reducer.report(total, partial.count, values)
-                tensors = map(tf.convert_to_tensor, results)
-                values.update(zip(aggregation.outputs, tensors, strict=True))
+                values.update(zip(aggregation.outputs, results, strict=True))
         result = _collect(
             program.result, signature.result, values, list(map(kept.get, sorted(kept)))
         )
@@ -136,7 +135,7 @@ def _bind(
         arguments.append(ClientArgument(value, type_.member, slots(target)))
     else:
         member_type = type_.member if isinstance(type_, tff.FederatedType) else type_
-        values.update(zip(slots(target), to_tensors(value, member_type), strict=True))
+        values.update(zip(slots(target), to_leaves(value, member_type), strict=True))
 
 
 def _collect(source: Any, type_: tff.Type, values: Values, clients: Sequence[Any]) -> Any:

@@ -10,7 +10,8 @@ import tensorflow_federated as tff
 
 from sketch_agg.codec.entropy import KEY_OP
 from sketch_agg.errors import UnsupportedError
-from sketch_agg.runtime import shortcut
+from sketch_agg.runtime import calls, shortcut
+from sketch_agg.runtime.program import Call, Leaf
 
 # TensorFlow makes a new, reference-counted variable on each run of a handle with this name.
 _ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
@@ -21,10 +22,11 @@ _ANONYMOUS_TABLES = {
     "MutableDenseHashTableV2": "AnonymousMutableDenseHashTable",
 }
 _SESSION_TOKEN = uuid.uuid4().hex
+_LOOPS = {"While", "StatelessWhile", "For", "NextIteration"}
 
 
 class Graph:
-    """A function from a list of tensors to a list of tensors. A sequence is a variant tensor.
+    """A function from a list of leaves to a list of leaves. A sequence is a variant tensor.
 
     Attributes:
       is_pure: Whether equal inputs always give equal outputs.
@@ -36,7 +38,7 @@ class Graph:
         inputs, outputs = _tensor_names(block.parameter), _tensor_names(block.result)
         graph_def = tf.compat.v1.GraphDef()
         block.graph_def.Unpack(graph_def)
-        self._shortcut = shortcut.find(graph_def)
+        faster = shortcut.find(graph_def)
         _rename_functions(graph_def, hashlib.sha256(block.graph_def.value).hexdigest()[:12])
         _make_resources_private(graph_def, block.initialize_op)
         # A session runs only what its outputs need; a function would run every stateful op.
@@ -54,8 +56,10 @@ class Graph:
         leaf_types = tff.structure.flatten(parameter_type) if inputs else []
         specs = [tensor_spec(leaf_type) for leaf_type in leaf_types]
         self._wrap = lambda nodes: tf.compat.v1.wrap_function(lambda *a: body(nodes, *a), specs)
-        self._function = self._wrap(graph_def)
-        operations = self._function.graph.get_operations()
+        function = self._wrap(graph_def)
+        has_loops = any(node.op in _LOOPS for node in outside_xla(graph_def))
+        self._call = calls.on_arrays(faster) if faster else calls.caller(function, has_loops)
+        operations = function.graph.get_operations()
         self.is_pure = not any(op.op_def.is_stateful for op in operations)
         self.has_float64 = any(
             attr.type == tf.float64.as_datatype_enum
@@ -64,13 +68,13 @@ class Graph:
         )
         self.graph_def = graph_def
 
-    def __call__(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return (self._shortcut or self._function)(*arguments)
+    def __call__(self, arguments: Sequence[Leaf]) -> list[Leaf]:
+        return self._call(arguments)
 
-    def edited(self, graph_def: Any) -> Any:
-        """The function of a changed copy of `self.graph_def`. It takes its tensors one by one."""
+    def edited(self, graph_def: Any) -> Call:
+        """The function of a changed copy of `self.graph_def`."""
         _rename_functions(graph_def, uuid.uuid4().hex[:12])
-        return self._wrap(graph_def)
+        return calls.pooled(self._wrap(graph_def))
 
 
 def tensor_spec(leaf_type: tff.Type) -> tf.TensorSpec:
@@ -84,6 +88,23 @@ def all_nodes(graph_def: Any) -> Iterator[Any]:
     yield from graph_def.node
     for function in graph_def.library.function:
         yield from function.node_def
+
+
+def is_xla_call(node: Any) -> bool:
+    """Whether a node calls a `tf.function(jit_compile=True)`."""
+    return "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
+
+
+def outside_xla(graph_def: Any) -> Iterator[Any]:
+    """The nodes that TensorFlow itself may run."""
+    functions = {function.signature.name: function for function in graph_def.library.function}
+    waiting = list(graph_def.node)
+    while waiting:
+        yield (node := waiting.pop())
+        if not is_xla_call(node):
+            callees = (f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func))
+            for name in functions.keys() & {node.op, *callees}:
+                waiting += functions.pop(name).node_def
 
 
 def _op_name(tensor_name: str) -> str:

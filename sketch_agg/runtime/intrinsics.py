@@ -11,7 +11,7 @@ from sketch_agg.aggregators.sketched_dp import MODULAR_SUM
 from sketch_agg.errors import UnsupportedError
 from sketch_agg.runtime import reducers, values
 from sketch_agg.runtime.graph import tensor_spec
-from sketch_agg.runtime.program import Aggregation, Slot, slots
+from sketch_agg.runtime.program import Aggregation, Leaf, Slot, slots
 
 if TYPE_CHECKING:
     from sketch_agg.runtime.tracer import Tracer
@@ -92,11 +92,11 @@ def _over_sequence(tracer: "Tracer", uri: str, signature: tff.FunctionType, argu
     if uri == "sequence_sum":
         adder = reducers.Elementwise(_specs(result))
 
-        def add_up(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        def add_up(inputs: Sequence[Leaf]) -> list[Leaf]:
             total = None
             for element in values.elements(inputs[0], parameter):
                 total = adder.add(total, element, {})
-            return [tf.constant(part) for part in adder.report(total, 0, {})]
+            return adder.report(total, 0, {})
 
         return tracer.step(add_up, argument, result)
 
@@ -104,7 +104,7 @@ def _over_sequence(tracer: "Tracer", uri: str, signature: tff.FunctionType, argu
         function, sequence = argument
         routine, captured = tracer.routine(function, parameter[0].parameter)
 
-        def map_each(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        def map_each(inputs: Sequence[Leaf]) -> list[Leaf]:
             outer = dict(zip(captured, inputs[1:], strict=True))
             items = [routine(item, outer) for item in values.elements(inputs[0], parameter[1])]
             return [values.to_sequence(items, result)]
@@ -114,7 +114,7 @@ def _over_sequence(tracer: "Tracer", uri: str, signature: tff.FunctionType, argu
     sequence, zero, function = argument
     routine, captured = tracer.routine(function, parameter[2].parameter)
 
-    def fold(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def fold(inputs: Sequence[Leaf]) -> list[Leaf]:
         outer = dict(zip(captured, inputs[1:], strict=False))
         state = list(inputs[1 + len(captured) :])
         for element in values.elements(inputs[0], parameter[0]):

@@ -8,17 +8,11 @@ move too, since a program can use only those on its own device.
 import copy
 import dataclasses
 import weakref
-from typing import Any
 
-from sketch_agg.runtime.graph import Graph, all_nodes
-from sketch_agg.runtime.program import Step
+from sketch_agg.runtime.graph import Graph, all_nodes, is_xla_call
+from sketch_agg.runtime.program import Call, Step
 
-_copies: weakref.WeakKeyDictionary[Graph, dict[str, Any]] = weakref.WeakKeyDictionary()
-
-
-def is_xla_call(node: Any) -> bool:
-    """Whether a node calls a `tf.function(jit_compile=True)`."""
-    return "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
+_copies: weakref.WeakKeyDictionary[Graph, dict[str, Call]] = weakref.WeakKeyDictionary()
 
 
 def offload(step: Step, device: str | None) -> Step:
@@ -34,4 +28,4 @@ def offload(step: Step, device: str | None) -> Step:
             if is_xla_call(node) or node.op == "VarHandleOp":
                 node.device = device
         functions[device] = graph.edited(graph_def)
-    return dataclasses.replace(step, function=lambda inputs: functions[device](*inputs))
+    return dataclasses.replace(step, function=functions[device])

@@ -5,19 +5,23 @@ Zips, selections and broadcasts only rename slots, so they cost nothing when a p
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 Slot = int
-Values = dict[Slot, tf.Tensor]
+# Steps on the host take and give arrays, and the others eager tensors. Either kind takes both.
+Leaf: TypeAlias = tf.Tensor | np.ndarray
+Values = dict[Slot, Leaf]
+Call = Callable[[Sequence[Leaf]], list[Leaf]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
     """A local computation."""
 
-    function: Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
+    function: Call
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     at_clients: bool = False
@@ -70,7 +74,7 @@ def slots(value: Any) -> tuple[Slot, ...]:
 
 def schedule(
     operations: Sequence[Step | Aggregation],
-    constants: Mapping[Slot, tf.Tensor],
+    constants: Mapping[Slot, Leaf],
     client_parameters: Iterable[Slot],
     server_results: Iterable[Slot],
     client_results: Iterable[Slot],

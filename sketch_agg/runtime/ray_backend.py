@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 from sketch_agg.config import RuntimeConfig
 from sketch_agg.runtime import wire
 from sketch_agg.runtime.fleet import BATCHES_IN_FLIGHT, POLL_SECONDS, Fleet, Member
-from sketch_agg.runtime.values import to_tensors
+from sketch_agg.runtime.values import to_leaves
 from sketch_agg.runtime.visit import Partial, Visit
 
 # Bounds the work that a lost worker takes with it, and the data on its way at any time.
@@ -113,6 +113,6 @@ def _client(visit: Visit, number: int) -> wire.Client:
         if isinstance(argument.items, wire.LoadsAnywhere):
             loaders.append(argument.items.loader(number))
         else:
-            tensors = to_tensors(argument.items[number], argument.member_type)
+            tensors = to_leaves(argument.items[number], argument.member_type)
             values.update(zip(argument.slots, tensors, strict=True))
     return wire.Client(number, loaders, wire.pack(values))

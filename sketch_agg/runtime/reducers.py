@@ -8,15 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from sketch_agg.errors import RoundError
-from sketch_agg.runtime.program import Slot, Values
+from sketch_agg.runtime.program import Leaf, Slot, Values
 
 Total = list[Any]
 # A TFF function of these leaves, which may also read unplaced values from its surroundings.
-Routine = Callable[[Sequence[tf.Tensor], Values], list[tf.Tensor]]
+Routine = Callable[[Sequence[Leaf], Values], list[Leaf]]
 
 
 class Reducer(Protocol):
-    def add(self, total: Total | None, leaves: list[tf.Tensor], values: Values) -> Total:
+    def add(self, total: Total | None, leaves: list[Leaf], values: Values) -> Total:
         """May change `total` in place. None is the total of no clients."""
 
     def merge(self, first: Total, second: Total, values: Values) -> Total: ...
@@ -77,7 +77,7 @@ class ModularSum(Elementwise):
     def report(self, total: Total | None, count: int, values: Values) -> list[Any]:
         parts = zip(super().report(total, count, values), self.moduli, self.specs, strict=True)
         return [
-            (part % values[modulus].numpy()).astype(spec.dtype.as_numpy_dtype)
+            (part % np.asarray(values[modulus])).astype(spec.dtype.as_numpy_dtype)
             for part, modulus, spec in parts
         ]
 
@@ -106,7 +106,7 @@ class Custom:
     combine: Routine
     finish: Routine
 
-    def add(self, total: Total | None, leaves: list[tf.Tensor], values: Values) -> Total:
+    def add(self, total: Total | None, leaves: list[Leaf], values: Values) -> Total:
         return self.accumulate([*self._or_zero(total, values), *leaves], values)
 
     def merge(self, first: Total, second: Total, values: Values) -> Total:

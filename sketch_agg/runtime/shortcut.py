@@ -21,13 +21,10 @@ def declare(function: Callable[..., list[np.ndarray]], **settings: Any) -> None:
     tf.constant(json.dumps([name, settings]), name=_NODE)
 
 
-def find(graph_def: Any) -> Callable[..., list[tf.Tensor]] | None:
-    """The function of tensors that a block declared, unless this process uses an accelerator."""
+def find(graph_def: Any) -> Callable[..., list[np.ndarray]] | None:
+    """The function that a block declared, unless this process uses an accelerator."""
     node = next((node for node in graph_def.node if node.name == _NODE), None)
     if node is None or any(d.device_type != "CPU" for d in tf.config.list_logical_devices()):
         return None
     name, settings = json.loads(node.attr["value"].tensor.string_val[0])
-    function = functools.partial(pkgutil.resolve_name(name), **settings)
-    return lambda *tensors: list(
-        map(tf.convert_to_tensor, function(list(map(np.asarray, tensors))))
-    )
+    return functools.partial(pkgutil.resolve_name(name), **settings)

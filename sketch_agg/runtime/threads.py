@@ -100,7 +100,7 @@ def _copy_to(device: Device, values: Values) -> Values:
     """Else every client would fetch the model from the server's device again."""
     with tf.device(device.name):
         return {
-            slot: tf.identity(tensor)
-            for slot, tensor in values.items()
-            if tensor.dtype not in _HOST_TYPES
+            slot: tf.identity(leaf)
+            for slot, leaf in values.items()
+            if tf.as_dtype(leaf.dtype) not in _HOST_TYPES
         }

@@ -11,7 +11,7 @@ import tensorflow_federated as tff
 from sketch_agg.errors import UnsupportedError
 from sketch_agg.runtime import intrinsics, program
 from sketch_agg.runtime.graph import Graph
-from sketch_agg.runtime.program import Aggregation, Program, Slot, Step, Values, slots
+from sketch_agg.runtime.program import Aggregation, Call, Leaf, Program, Slot, Step, Values, slots
 from sketch_agg.runtime.reducers import Routine
 
 
@@ -110,7 +110,7 @@ class Tracer:
 
     def step(
         self,
-        function: Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]],
+        function: Call,
         argument: Any,
         result_type: tff.Type,
         is_pure: bool = False,
@@ -136,7 +136,7 @@ class Tracer:
         read = {*outputs, *(slot for step in steps for slot in step.inputs)}
         captured = tuple(sorted(read.difference(inputs, *(step.outputs for step in steps))))
 
-        def run(leaves: Sequence[tf.Tensor], surroundings: Values) -> list[tf.Tensor]:
+        def run(leaves: Sequence[Leaf], surroundings: Values) -> list[Leaf]:
             values = {slot: surroundings[slot] for slot in captured}
             values.update(zip(inputs, leaves, strict=True))
             for step in steps:

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import tensorflow as tf
 import tensorflow_federated as tff
 
 from sketch_agg.codec.entropy import KEY_WORDS
 from sketch_agg.runtime.graph import Graph
 from sketch_agg.runtime.program import Program, Slot, Stage, Step, Values
 from sketch_agg.runtime.reducers import Total
-from sketch_agg.runtime.values import to_tensors
+from sketch_agg.runtime.values import to_leaves
 from sketch_agg.secagg.packing import Field
 
 
@@ -57,7 +56,7 @@ def run_step(step: Step, values: Values, noise_seed: str | None) -> None:
     key = os.urandom(4 * KEY_WORDS)
     if noise_seed is not None:
         key = hashlib.sha256(f"{noise_seed} slot {slot}".encode()).digest()
-    values[slot] = tf.constant(np.frombuffer(key, "<u4"))
+    values[slot] = np.frombuffer(key, "<u4")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,8 +87,8 @@ class Visit:
         """A client's values before its own steps."""
         values = self.shared | self.kept.get(client, {})
         for argument in self.arguments:
-            tensors = to_tensors(argument.items[client], argument.member_type)
-            values.update(zip(argument.slots, tensors, strict=True))
+            leaves = to_leaves(argument.items[client], argument.member_type)
+            values.update(zip(argument.slots, leaves, strict=True))
         return values
 
     def run_step(self, step: Step, client: int, values: Values) -> None:

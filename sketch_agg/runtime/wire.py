@@ -37,7 +37,7 @@ class Broadcast:
 
     stage_number: int
     size: int
-    values: dict[Slot, Packed]
+    values: dict[Slot, Packed | np.ndarray]
     arguments: list[tuple[Any, tuple[Slot, ...]]]  # The type's proto and the slots, by loader.
     noise_seed: str | None
 
@@ -46,7 +46,7 @@ class Broadcast:
 class Client:
     number: int
     loaders: list[Callable[[], Any]]
-    values: dict[Slot, Packed]  # Its other arguments, and what it kept from earlier stages.
+    values: dict[Slot, Packed | np.ndarray]  # Other arguments, and what earlier stages kept.
 
 
 def pack(nested: Any) -> Any:

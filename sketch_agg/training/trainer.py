@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorboard.summary.v2 import scalar_pb
 
 from sketch_agg import files
 from sketch_agg.config import Config
@@ -169,10 +170,11 @@ class Trainer:
 
     def _log(self, row: Row) -> None:
         self._metrics.append(row)
-        with self._board.as_default(step=self.rounds):
-            for name, value in row.items():
-                if name != "round" and value is not None:
-                    tf.summary.scalar(name, value)
+        shown = {k: v for k, v in row.items() if k != "round" and v is not None}
+        # In one op, since TensorFlow leaks a little with each. Joined protos are one proto.
+        summary = b"".join(scalar_pb(*item).SerializeToString() for item in shown.items())
+        with self._board.as_default():
+            tf.summary.experimental.write_raw_pb(summary, self.rounds)
 
     def _restore(self) -> tuple[int, ServerState]:
         state = self._fedavg.initial_state()

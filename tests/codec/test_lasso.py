@@ -13,7 +13,12 @@ from sketch_agg.plan.shape import SketchShape
 SHAPE = SketchShape(dimension=1500, rows=15, width=32)
 HASHES = sketch.draw_hashes(tf.constant([3, 1], tf.int64), SHAPE)
 REACH = math.sqrt(2 * math.log(SHAPE.dimension))
-compress = compiled(sketch.sketch)
+
+
+def compress(vector, hashes, shape):
+    return sketch.sketch([tf.convert_to_tensor(vector)], hashes, shape)
+
+
 solve = compiled(lasso.lasso)
 
 

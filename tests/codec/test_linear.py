@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -31,19 +31,21 @@ def dense(hashes, shape):
 
 
 @settings(max_examples=12)
-@given(st.integers(10, 60), st.integers(1, 4), st.integers(1, 9))
-def test_sketch_and_decoders_match_a_dense_matrix(dimension, rows, width):
+@given(st.integers(10, 60), st.integers(1, 4), st.integers(1, 9), st.lists(st.integers(0, 60)))
+@example(60, 2, 3, [1, 25, 25, 27])  # Two pieces are read in place, and one is empty.
+@example(60, 1, 4, [20, 40])  # Pieces end where blocks do.
+def test_sketch_and_decoders_match_a_dense_matrix(dimension, rows, width, cuts):
     shape = SketchShape(dimension, rows, width)
     hashes = sketch.draw_hashes(seed(0), shape)
     matrix = dense(hashes, shape)
     x = np.random.default_rng(0).normal(size=dimension).astype(np.float32)
 
     @compiled
-    def run(x, hashes):
-        y = sketch.sketch(x, hashes, shape)
+    def run(pieces, hashes):
+        y = sketch.sketch(pieces, hashes, shape)
         return y, *(decode(y, hashes, shape, method, 0.0) for method in ("mean", "median"))
 
-    y, mean, median = run(x, hashes)
+    y, mean, median = run(np.split(x, sorted(cuts)), hashes)
     estimates = rows * np.einsum("rwd,rw->rd", matrix, matrix @ x)
     np.testing.assert_allclose(y, (matrix @ x).ravel(), atol=1e-5)
     np.testing.assert_allclose(mean, estimates.mean(0), atol=1e-5)
@@ -55,7 +57,7 @@ def test_new_hashes_need_no_new_compilation():
 
     @compiled
     def round_trip(x, hashes):
-        return sketch.unsketch(sketch.sketch(x, hashes, shape), hashes, shape)
+        return sketch.unsketch(sketch.sketch([x], hashes, shape), hashes, shape)
 
     hashes = sketch.draw_hashes(seed(0), shape)
     program = round_trip.experimental_get_compiler_ir(tf.ones([50]), hashes)()
@@ -77,22 +79,31 @@ def test_rotation_is_orthogonal_and_spreads_a_spike(size):
     factors = rotation_factors(size)
     signs = draw_signs(seed(2), (math.prod(factors),))
     x = tf.constant(np.random.default_rng(0).normal(size=size), tf.float32)
-    y = rotate.rotate(x, signs, factors)
+
+    def rotated(vector):
+        return rotate.mix(rotate.pad_and_flip(vector, signs), factors)
+
+    y = rotated(x)
     assert np.linalg.norm(y) == pytest.approx(np.linalg.norm(x), rel=1e-4)
     np.testing.assert_allclose(rotate.unrotate(y, signs, factors, size), x, atol=1e-4)
     for vector in (tf.one_hot(size // 3, size), tf.ones([size]) / size**0.5):
-        assert np.abs(rotate.rotate(vector, signs, factors)).max() < 5.5 / size**0.5
-    assert np.abs(rotate.rotate(tf.one_hot(0, size), signs, factors)).max() < 1.42 / size**0.5
+        assert np.abs(rotated(vector)).max() < 5.5 / size**0.5
+    assert np.abs(rotated(tf.one_hot(0, size))).max() < 1.42 / size**0.5
 
 
-normalize, to_ball = tf.function(clip.normalize), compiled(clip.clip_to_unit_ball)
+@tf.function
+def normalize(update, clip_norm):
+    return clip.normalize(update, clip.measure([update[:2], update[2:]]), clip_norm)
+
+
+to_ball = compiled(clip.clip_to_unit_ball)
 
 
 @settings(max_examples=300)
 @given(arrays.arrays(np.float32, 5), st.sampled_from([1e-3, 1.0, 50.0]))
 def test_clips_hold_for_every_float(update, clip_norm):
     assert np.linalg.norm(to_ball(update).numpy()) <= 1
-    unit, vote = normalize(update, tf.constant(clip_norm), update)
+    unit, vote = normalize(update, tf.constant(clip_norm))
     norm = np.linalg.norm(update.astype(float))
     if not np.isfinite(norm) or norm == 0:
         assert vote == 0

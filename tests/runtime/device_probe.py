@@ -83,7 +83,7 @@ def main():
         weights = np.concatenate([np.ravel(weight) for weight in state.weights.trainable])
         return {"functions": functions, "transfers": transfers, "weights": weights.tolist()}
 
-    def repeatable(threads, clients):
+    def repeatable(threads, clients, fedavg=fedavg):
         runtime = ExecutionContext(threads, noise_seed="probe")
         return observe(lambda: runtime.invoke(fedavg.next, (start, clients)))
 
@@ -92,7 +92,9 @@ def main():
         "default": observe(lambda: fedavg.next(start, InStep(cohort))),
         "one": repeatable(Threads(1), cohort),
         "several": repeatable(Threads(CLIENTS), InStep(cohort)),
-        "xla": repeatable(Threads(2, [Device(xla="/device:XLA_CPU:0")]), cohort),
+        "xla": repeatable(
+            Threads(2, [Device(xla="/device:XLA_CPU:0")]), cohort, FedAvg(config, task)
+        ),
         "description": Threads(6).description,
     }
     print(json.dumps(report))

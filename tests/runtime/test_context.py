@@ -1,4 +1,6 @@
 import collections
+import gc
+import sys
 import weakref
 from collections.abc import Sequence
 
@@ -163,3 +165,45 @@ def test_masked_and_ideal_sums_are_the_same_integers_with_dropouts():
     assert ideal.state == masked.state
     with pytest.raises(RoundAbandoned):
         run(Masked(Threads(), 4, 2), 0.9)
+
+
+def test_a_long_loop_of_compiled_steps_does_not_overflow_the_stack():
+    step = tf.function(lambda value: value + 1, jit_compile=True)
+    count = local(
+        lambda end: tf.while_loop(lambda i: i < end, lambda i: [step(i)], [0.0]), np.float32
+    )
+    each = tff.federated_computation(lambda ends: tff.federated_map(count, ends), FLOATS)
+    assert each([20_000.0]) == [[20_000]]
+
+
+def test_arguments_are_neither_changed_nor_shared_with_results():
+    vector = tff.TensorType(np.float32, [4096])
+    double = local(lambda value: 2 * value, vector)
+
+    @tff.federated_computation(tff.FederatedType(vector, tff.CLIENTS))
+    def run(values):
+        return values, tff.federated_sum(values), tff.federated_map(double, values)
+
+    aligned = np.ones(4096 + 16, "f")
+    aligned = aligned[-aligned.ctypes.data % 64 // 4 :][:4096]  # TensorFlow would not copy it.
+    same, total, doubled = run([aligned, aligned])
+    assert (aligned == 1).all() and (total == 2).all() and (doubled[1] == 2).all()
+    assert not np.shares_memory(same[0], aligned)
+
+
+@pytest.mark.parametrize("loops", [False, True])
+def test_clients_leave_no_memory_behind(loops):
+    def triple(value):
+        return tf.while_loop(lambda v: v < 3, lambda v: [v + 1], [value])[0] if loops else 3 * value
+
+    @tff.federated_computation(FLOATS)
+    def run(values):
+        return tff.federated_sum(tff.federated_map(local(triple, np.float32), values))
+
+    def blocks_after(clients):
+        assert run([np.float32(1)] * clients) == 3 * clients
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(100)
+    assert blocks_after(2000) - before < 500

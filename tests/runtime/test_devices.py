@@ -18,8 +18,7 @@ from sketch_agg.errors import ConfigError
 from sketch_agg.runtime import devices
 from sketch_agg.runtime.context import program_of
 from sketch_agg.runtime.devices import Device, find_devices
-from sketch_agg.runtime.graph import all_nodes
-from sketch_agg.runtime.offload import is_xla_call
+from sketch_agg.runtime.graph import all_nodes, outside_xla
 from sketch_agg.runtime.threads import Threads, default_count
 from sketch_agg.training.client import sgd_step
 from sketch_agg.training.fedavg import FedAvg
@@ -55,7 +54,7 @@ def places(run, name):
     return sorted({device for names in found for device in names})
 
 
-@pytest.mark.parametrize("part", ["variable", "_step", "_sketch", "_quantize"])
+@pytest.mark.parametrize("part", ["variable", "_step", "_sketch", "_encode"])
 def test_clients_run_on_every_device_by_default(probe, part):
     assert places(probe["default"], part) == CPUS
 
@@ -68,7 +67,7 @@ def test_a_step_keeps_to_one_device(probe):
 def test_an_xla_device_gets_the_step_and_the_sketch_but_not_the_noise(probe):
     for part in ("variable", "_step", "_sketch"):
         assert places(probe["xla"], part) == ["XLA_CPU:0"]
-    assert places(probe["xla"], "_quantize") == ["CPU:0"]
+    assert places(probe["xla"], "_encode") == ["CPU:0"]
 
 
 def test_devices_do_not_change_the_model(probe):
@@ -78,16 +77,6 @@ def test_devices_do_not_change_the_model(probe):
 
 def test_the_description_names_each_device(probe):
     assert probe["description"] == "CPU:0, CPU:1, CPU:2; clients run 6 at a time"
-
-
-def outside_xla(graph_def):
-    functions = {function.signature.name: function for function in graph_def.library.function}
-    waiting = list(graph_def.node)
-    while waiting:
-        yield (node := waiting.pop())
-        for attr in () if is_xla_call(node) else node.attr.values():
-            for name in (callee.name for callee in (attr.func, *attr.list.func)):
-                waiting += functions.pop(name).node_def if name in functions else []
 
 
 def has_gpu_kernel(node):
@@ -167,7 +156,7 @@ def test_xla_compiles_the_emnist_step_and_gives_the_same_update(emnist):
 def test_xla_compiles_the_emnist_encoder_and_gives_the_same_sketch(emnist):
     codec = Codec(emnist.plan)
     update = tf.constant(RANDOM.normal(size=emnist.model.num_parameters), tf.float32)
-    arguments = (update, tf.constant(0.1), codec.public(tf.constant(3, tf.int64)))
+    arguments = ([update], tf.constant(0.1), codec.public(tf.constant(3, tf.int64)))
     whole = tf.function(codec.compress, jit_compile=True)
     assert "f64" not in whole.experimental_get_compiler_ir(*arguments)()
     for compiled, expected in zip(whole(*arguments), codec.compress(*arguments), strict=True):

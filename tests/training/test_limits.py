@@ -33,8 +33,7 @@ print(json.dumps(sizes))
 def test_a_thousand_rounds_keep_no_weights_in_memory(tmp_path):
     command = [sys.executable, "-c", _LONG_RUN, tmp_path]
     sizes = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
-    # A round's row and ledger entry stay, and TensorFlow leaks a block for each tensor.
-    # One copy of the weights a round would be 6.4 MB.
+    # A round's row and ledger entry stay. One copy of the weights a round would be 6.4 MB.
     assert sizes[1099] - sizes[99] < 4e6
 
 

@@ -1,7 +1,6 @@
 """A round's broadcast as bytes. Shapes and types never travel: each side knows its own."""
 
 import numpy as np
-import tensorflow as tf
 
 from sketch_agg.runtime.program import Values
 from sketch_agg.secagg.messages import check_size
@@ -12,12 +11,12 @@ def to_bytes(values: Values) -> bytes:
 
 
 def from_bytes(data: bytes, like: Values) -> Values:
-    """Tensors with the slots, shapes and types of `like`."""
+    """Arrays with the slots, shapes and types of `like`."""
     blanks = {slot: np.asarray(like[slot]) for slot in sorted(like)}
     check_size(data, sum(blank.nbytes for blank in blanks.values()))
     values, start = {}, 0
     for slot, blank in blanks.items():
         flat = np.frombuffer(data, blank.dtype, blank.size, start)
-        values[slot] = tf.constant(flat.reshape(blank.shape))
+        values[slot] = flat.reshape(blank.shape)
         start += blank.nbytes
     return values
