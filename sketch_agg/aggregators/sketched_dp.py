@@ -68,8 +68,6 @@ class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
         local = tff.tensorflow.computation
         fresh_key = local(entropy.fresh_key)
         draw_public = local(codec.public, np.int32, np.int64)
-        widths = zip(*([field.bits for field in rung.fields] for rung in plan.rungs), strict=True)
-        moduli = [np.int64(2 ** max(bits)) for bits in widths]
 
         @local
         def first_state() -> State:
@@ -109,7 +107,7 @@ class SketchedDPFactory(tff.aggregators.UnweightedAggregationFactory):
             vectors = tff.federated_map(compress, (rung, value, clip_norm, public))
             key = tff.federated_eval(fresh_key, tff.CLIENTS)
             residues = tff.federated_map(privatize, (rung, vectors, key))
-            totals = _sum_residues(residues, moduli)
+            totals = _sum_residues(residues, list(map(np.int64, codec.moduli)))
             server_public = tff.federated_map(draw_public, (state.rung, state.round_number))
             server_key = tff.federated_eval(fresh_key, tff.SERVER)
             output = tff.federated_map(release, (state, totals, server_public, server_key))

@@ -1,5 +1,6 @@
 """A plan's encoder and decoder, on flat vectors."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -33,9 +34,13 @@ class Release(NamedTuple):
 class Codec:
     """A client runs `compress`, then `privatize`. The server runs `release` on the modular sums."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, moduli: Sequence[int] = ()) -> None:
+        """`moduli` are those of the secure sums, by default the channels' own."""
         self.plan = plan
-        self._mechanisms = [Mechanism(channel, i) for i, channel in enumerate(plan.channels)]
+        self._mechanisms = [
+            Mechanism(channel, i, moduli[i] if moduli else None)
+            for i, channel in enumerate(plan.channels)
+        ]
         # XLA hands each launch to another thread, which costs more than a small step does.
         self._scale = compiled(_scale) if plan.values.size >= _WORTH_A_LAUNCH else _scale
         whole = not any(mechanism.looks_up_noise for mechanism in self._mechanisms)

@@ -14,13 +14,15 @@ from sketch_agg.plan import Plan
 class Ladder:
     """`Codec`'s steps, each taking a rung's number first. A rung compiles on its first use.
 
-    A TFF sum has one shape, so residues are padded with zeros to that of the largest rung. A real
-    client sends only its rung's `fields`.
+    A TFF sum has one shape and one modulus, so residues take the widest rung's modulus and are
+    padded with zeros to the largest's shape. A real client sends only its rung's `fields`.
     """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._codecs = [Codec(rung) for rung in plan.rungs]
+        widths = zip(*([field.bits for field in rung.fields] for rung in plan.rungs), strict=True)
+        self.moduli = [2 ** max(bits) for bits in widths]
+        self._codecs = [Codec(rung, self.moduli) for rung in plan.rungs]
 
     def choose(self, signal: tf.Tensor) -> tf.Tensor:
         """The smallest rung that is enough for this ρ."""

@@ -12,10 +12,15 @@ _FINE_STEPS = 2**16
 
 
 class Mechanism:
-    """Carries out a `Channel`. Channels that share a key must have different numbers."""
+    """Carries out a `Channel`. Channels that share a key must have different numbers.
 
-    def __init__(self, channel: Channel, number: int) -> None:
+    `modulus` is that of the secure sum, where it is a multiple of the channel's. In such a sum the
+    channel's own residues would carry, and the carries would count the negative values.
+    """
+
+    def __init__(self, channel: Channel, number: int, modulus: int | None = None) -> None:
         self.channel = channel
+        self._modulus = modulus or channel.modulus
         self._number = number
         # In a table, which XLA searches slowly.
         self.looks_up_noise = (
@@ -38,7 +43,7 @@ class Mechanism:
         added = noise.discrete_noise(
             self._random_bits(key), channel.mechanism, channel.client_stddev
         )
-        return quantize.reduce(residues + added, channel.modulus)
+        return quantize.reduce(residues + added, self._modulus)
 
     def open(self, total: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
         """The noisy sum in grid steps, from the modular sum and the server's own key."""
@@ -57,7 +62,7 @@ class Mechanism:
         return tf.while_loop(lambda done, _: done < tf.cast(count, tf.int32), add, (0, total))[1]
 
     def _quantize_uncompiled(self, vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-        return quantize.reduce(self._round(vector, key), self.channel.modulus)
+        return quantize.reduce(self._round(vector, key), self._modulus)
 
     def _round(self, vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
         channel = self.channel

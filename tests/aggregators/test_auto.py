@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import tensorflow_federated as tff
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sketch_agg
+from sketch_agg.codec.ladder import Ladder
 from sketch_agg.config.aggregation import MECHANISMS
 from sketch_agg.errors import ConfigError
 from sketch_agg.plan import wrap
@@ -77,3 +79,17 @@ def test_auto_costs_the_epsilon_of_a_fixed_rate_and_more_noise_sends_less():
 def test_settings_that_auto_cannot_size_are_refused(change, cure):
     with pytest.raises(ConfigError, match=cure):
         factory(**change)
+
+
+@pytest.mark.parametrize("mechanism", ["gaussian", "skellam"])
+def test_the_declared_sum_does_not_count_the_negative_values(mechanism):
+    plan = factory(clients_per_round=100, noise_multiplier=0.3, mechanism=mechanism).plan(1000)
+    ladder, narrow = Ladder(plan), plan.rungs[-1].values
+    assert narrow.modulus < (declared := ladder.moduli[0])
+    privatize = tf.function(ladder.privatize, autograph=False)
+    rung, zeros = tf.constant(len(plan.rungs) - 1), [tf.zeros([narrow.size])]
+    keys = np.random.default_rng(0).integers(2**32, size=(20, 8), dtype=np.uint32)
+    total = sum(privatize(rung, zeros, key)[0].numpy() for key in keys)
+    # It is the noise's sum and nothing else, so nowhere near a multiple of the narrow modulus.
+    centred = (total + declared // 2) % declared - declared // 2
+    assert 0 < np.abs(centred).max() < narrow.modulus / 2
