@@ -4,17 +4,29 @@ Trains a model with private, sketched federated averaging. The same command resu
 A task has defaults of its own, which replace those below.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 from sketch_agg.cli import flags
 from sketch_agg.config import Config
+from sketch_agg.config.settings import Settings, boolean, setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(Settings):
+    show_counts: bool = setting(
+        True,
+        boolean,
+        "Print exact counts of the data. They are not private, so keep them out of logs.",
+    )
 
 
 def run(argv: Sequence[str]) -> int:
     from sketch_agg.runtime.process import configure_process
 
     configure_process()  # Before a user's task module can import TensorFlow.
-    config = flags.parse(argv, __doc__, flags.ConfigFile, Config).config()
+    arguments = flags.parse(argv, __doc__, TrainOptions, flags.ConfigFile, Config)
+    config = arguments.config()
 
     from sketch_agg.cli import progress
     from sketch_agg.training.folder import RunFolder
@@ -28,6 +40,8 @@ def run(argv: Sequence[str]) -> int:
         if summary and config.population in (None, summary["population"]):
             return progress.show_result(summary, folder)
         task = load_task(config)
+        if not arguments.settings(TrainOptions).show_counts:
+            task = dataclasses.replace(task, description="")
 
         from sketch_agg.training.trainer import Trainer
 

@@ -159,5 +159,6 @@ def test_a_real_sweep_and_its_report(tmp_path, monkeypatch, capsys):
     folder = Path("runs/s", done["run"])
     summary = json.loads((folder / "summary.json").read_text())
     assert float(done["final_accuracy"]) == pytest.approx(summary["test_accuracy"])
-    assert "Accuracy" in (folder / "train.log").read_text()
+    log = (folder / "train.log").read_text()
+    assert "Accuracy" in log and f"Data      {summary['population']:,} users\n" in log
     assert wrapped["status"] == "wrapped" and float(wrapped["epsilon"]) > 0

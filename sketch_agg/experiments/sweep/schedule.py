@@ -59,7 +59,8 @@ class Schedule:
             output_dir=str(folder), threads=self._runner.threads, ray_address=None
         )
         write_settings(folder / SETTINGS, config)
-        return Job("sketch_agg", ["train", f"--config={folder / SETTINGS}"], str(folder / LOG))
+        arguments = ["train", "--noshow_counts", f"--config={folder / SETTINGS}"]
+        return Job("sketch_agg", arguments, str(folder / LOG))
 
 
 def _failure(point: Point, future: Future[str | None]) -> Failure:
