@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sketch_agg.plan import wrap
-from sketch_agg.privacy.formatting import format_epsilon
+from sketch_agg.privacy.formatting import format_delta, format_epsilon
 
 
 def table(rows: Mapping[str, str]) -> str:
@@ -61,4 +61,4 @@ def privacy(summary: Mapping[str, Any]) -> str:
     if summary["epsilon_models"] != summary["epsilon"]:
         models = format_epsilon(summary["epsilon_models"])
         claims.append(f"ε = {models} against those who see only the models")
-    return f"{'; '.join(claims)}, at δ = {summary['delta']:.3g}"
+    return f"{'; '.join(claims)}, at δ = {format_delta(summary['delta'])}"

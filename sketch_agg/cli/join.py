@@ -103,10 +103,11 @@ def _ledger_path(options: JoinConfig, config: Config, client_id: str) -> Path:
 
 
 def _spent(budget: "ClientBudget") -> str:
-    from sketch_agg.cli.display import format_epsilon
+    from sketch_agg.privacy.formatting import format_delta, format_epsilon
 
     spent, limit = (
         format_epsilon(value) if math.isfinite(value) else "∞"
         for value in (budget.spent, budget.limit)
     )
-    return f"ε = {spent} of at most {limit} in {budget.rounds:,} rounds, at δ = {budget.delta:.3g}"
+    delta = format_delta(budget.delta)
+    return f"ε = {spent} of at most {limit} in {budget.rounds:,} rounds, at δ = {delta}"

@@ -46,6 +46,8 @@ def run(argv: Sequence[str]) -> None:
     signal = options.mean_norm**2
     rung = next(rung for rung in reversed(plan.rungs) if rung.signal >= signal)
     summary |= summarize_theory(rung, options.error_slack, signal)
+    if config.repeatable_noise:
+        summary["round_epsilon"] = None
     if options.json:
         print(json.dumps(summary, indent=2))
     else:

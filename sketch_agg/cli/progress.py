@@ -11,7 +11,6 @@ import tqdm
 
 from sketch_agg.cli import display
 from sketch_agg.cli.main import INTERRUPTED
-from sketch_agg.plan.summary import summarize
 from sketch_agg.training.folder import RunFolder
 from sketch_agg.training.task import Task
 
@@ -32,10 +31,7 @@ def train_to_end(
 
     `wait(stopped)` comes before each round, and gives False if it ended because of `stopped()`.
     """
-    config, plan = trainer.config, trainer.plan
-    planned = summarize(
-        plan, plan.schedule.participations, config.total_rounds, config.repeatable_noise
-    )
+    config, planned = trainer.config, trainer.planned()
     data = task.description or f"{config.population:,} users"
     resumed = f", resumed after round {trainer.rounds}" if trainer.rounds else ""
     lines = {"Data": data, **display.describe(planned), "Folder": f"{folder.path}{resumed}"}

@@ -14,6 +14,7 @@ from sketch_agg.experiments.sweep.points import Point
 from sketch_agg.experiments.sweep.records import Failure
 from sketch_agg.experiments.sweep.runners import Runner
 from sketch_agg.experiments.sweep.schedule import LOG, Schedule
+from sketch_agg.privacy.journal import Journal
 
 _BAR = "{desc} |{bar}| {percentage:.0f}%, {remaining} left"
 _LOG_SECONDS = 60  # Between lines of progress, where there is no terminal for the bar.
@@ -22,7 +23,7 @@ _LOG_SECONDS = 60  # Between lines of progress, where there is no terminal for t
 def list_points(points: Sequence[Point]) -> None:
     print(f"{'State':<8}{'ε':>8}{'b':>4}{'Bits/parameter':>16}  Point")
     for point in points:
-        plan, spent = point.plan, point.plan.planned_epsilon()
+        plan, spent = point.plan, max(point.plan.planned_epsilon(), _spent(point))
         is_private = math.isfinite(spent) and not point.config.repeatable_noise
         epsilon = display.format_epsilon(spent) if is_private else "none"
         state = "done" if point.is_done else "resume" if _rounds_done(point) else "new"
@@ -76,6 +77,12 @@ def _outcome(point: Point, failure: Failure | None) -> str:
     if failure.wrapped:
         return f"Wrapped     {point.label}: {failure.reason}"
     return f"Failed      {point.label}: {failure.reason} See {point.folder.path / LOG}"
+
+
+def _spent(point: Point) -> float:
+    """Rounds that were lost in a crash can take it over the plan."""
+    entries = Journal(point.folder.ledger).entries if point.folder.ledger.exists() else []
+    return max((entry.get("epsilon") or 0 for entry in entries), default=0)
 
 
 def _rounds_done(point: Point) -> int:

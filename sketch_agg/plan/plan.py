@@ -11,6 +11,7 @@ from sketch_agg.plan.schedule import Schedule
 from sketch_agg.plan.shape import SketchShape, rotation_factors
 from sketch_agg.privacy.accounting import Accountant
 from sketch_agg.privacy.channel import Channel
+from sketch_agg.privacy.formatting import format_epsilon
 from sketch_agg.secagg.packing import Field, packed_bytes
 
 # Each client also adds a one, so that the server's graph knows how many are in the sum.
@@ -104,8 +105,8 @@ class Plan:
         limit = self.config.epsilon
         if limit is not None and (spent := self.planned_epsilon()) > limit:
             raise ConfigError(
-                f"noise_multiplier={self.noise_multiplier:g} spends ε = {spent:.4g}, over "
-                f"epsilon={limit:g}. Leave noise_multiplier unset to calibrate it."
+                f"noise_multiplier={self.noise_multiplier:g} spends ε = {format_epsilon(spent)}, "
+                f"over epsilon={limit:g}. Leave noise_multiplier unset to calibrate it."
             )
 
     def epsilons(self, participations: int, rounds: int) -> dict[str, float | None]:

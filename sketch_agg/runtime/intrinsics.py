@@ -76,7 +76,7 @@ def _reducer(
     if uri in (MODULAR_SUM, "federated_secure_sum", "federated_secure_sum_bitwidth"):
         value, bound = argument
         specs = _specs(signature.result.member)
-        bounds = slots(bound) if isinstance(bound, tuple) else (bound,) * len(specs)
+        bounds = _for_each_leaf(bound, value)
         if uri == MODULAR_SUM:
             return reducers.ModularSum(specs, moduli=bounds), value, bounds
         are_bits = uri.endswith("bitwidth")
@@ -85,6 +85,13 @@ def _reducer(
         f"This runtime cannot run {uri}. Use a stock TFF context for this computation, such as "
         "tff.backends.test.set_sync_test_cpp_execution_context()."
     )
+
+
+def _for_each_leaf(bound: Any, value: Any) -> tuple[Slot, ...]:
+    """One bound may stand for any part of the value."""
+    if not isinstance(bound, tuple):
+        return (bound,) * len(slots(value))
+    return slots(tuple(_for_each_leaf(*pair) for pair in zip(bound, value, strict=True)))
 
 
 def _over_sequence(tracer: "Tracer", uri: str, signature: tff.FunctionType, argument: Any) -> Any:

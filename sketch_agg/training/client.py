@@ -106,7 +106,9 @@ def _train_on_cpu(
     cuts = range(batch_size, len(inputs), batch_size)
     orders = (random.permutation(len(inputs)) for _ in range(epochs))
     batches = ((inputs[rows], targets[rows]) for order in orders for rows in np.split(order, cuts))
-    return pkgutil.resolve_name(sgd)(leaves[:trainable], batches, float(rate), random)
+    change = pkgutil.resolve_name(sgd)(leaves[:trainable], batches, float(rate), random)
+    # An empty seat must send noise alone, even if the function decays the weights.
+    return change if len(inputs) else [np.zeros_like(part) for part in change]
 
 
 def _generator_states(

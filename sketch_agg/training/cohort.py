@@ -1,12 +1,15 @@
 """A round's clients, loaded one at a time."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from sketch_agg.errors import DataError
 from sketch_agg.training.client import ClientData
@@ -66,3 +69,16 @@ class PortableCohort(Cohort):
             seed=self.seed,
         )
         return functools.partial(alone.__getitem__, 0)
+
+
+@contextlib.contextmanager
+def hiding_examples() -> Iterator[None]:
+    """Replaces TensorFlow's message about a client's data, which would quote that data."""
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        places = re.findall(r"\{\{node (\S+)\}\}", error.message) or ["its step"]
+        raise DataError(
+            f"A client's examples do not fit the model, at {places[-1]}. Check that every "
+            "label and token is within the model's range, then run the same command again."
+        ) from None

@@ -14,7 +14,7 @@ from sketch_agg.runtime.secure import vectors_of
 from sketch_agg.runtime.visit import Partial, Visit
 from sketch_agg.secagg.packing import Field
 from sketch_agg.secagg.parameters import choose_parameters
-from sketch_agg.training.cohort import Cohort
+from sketch_agg.training.cohort import Cohort, hiding_examples
 from sketch_agg.training.fedavg import FedAvg
 from sketch_agg.training.resolve import load_task
 from sketch_agg.training.task import Task
@@ -52,7 +52,8 @@ class Participant:
         self.rungs: Sequence[Sequence[Field]] = [rung.fields for rung in fedavg.plan.rungs]
         model = tensors.to_bytes(visit.broadcast)
         self.model_bytes = len(model)
-        self.vectors(model, False, "", 0)  # Compiles now, so that no round waits for it.
+        # No round then waits for compiling, or fails on the data where the server would see it.
+        self.vectors(model, True, "", 0)
 
     def vectors(self, model: bytes, trains: bool, seed: str, rung: int) -> list[np.ndarray]:
         """`seed` orders the examples. The noise's key always comes from the operating system."""
@@ -63,8 +64,9 @@ class Participant:
             arguments=[dataclasses.replace(data, items=self._cohort(trains, seed))],
         )
         values = visit.load(0)
-        for step in visit.stage.clients:
-            visit.run_step(step, 0, values)
+        with hiding_examples():
+            for step in visit.stage.clients:
+                visit.run_step(step, 0, values)
         return vectors_of(visit.stage, values, self.rungs[rung])
 
     def _cohort(self, trains: bool, seed: str) -> Cohort:

@@ -13,6 +13,7 @@ from sketch_agg.errors import ConfigError, DataError
 from sketch_agg.plan import Plan
 from sketch_agg.privacy.accounting import Accountant
 from sketch_agg.privacy.channel import Channel
+from sketch_agg.privacy.formatting import format_epsilon
 from sketch_agg.privacy.journal import Journal
 
 _KIND = "client ledger"
@@ -67,8 +68,8 @@ class ClientBudget:
             self.limit = max_epsilon
         if (first := self._epsilon({plan.channels: 1})) > self.limit:
             raise ConfigError(
-                f"One round spends ε = {first:.4g}, over this client's limit of {self.limit:g}. "
-                "Raise --max_epsilon, or ask for a run with more noise."
+                f"One round spends ε = {format_epsilon(first)}, over this client's limit of "
+                f"{self.limit:g}. Raise --max_epsilon, or ask for a run with more noise."
             )
 
     @property
@@ -83,9 +84,10 @@ class ClientBudget:
         """Refuses a new run that it can give nothing. In its own it stays, to add noise."""
         if run not in self._runs and not self.allows_round():
             raise ConfigError(
-                f"{self._journal.path} holds ε = {self.spent:.4g} from earlier runs, so one more "
-                f"round would exceed this client's limit of {self.limit:.4g}. Raise --max_epsilon "
-                "to spend more, or set another --ledger if this is another person's data."
+                f"{self._journal.path} holds ε = {format_epsilon(self.spent)} from earlier runs, so "
+                f"one more round would exceed this client's limit of {self.limit:.4g}. Raise "
+                "--max_epsilon to spend more, or set another --ledger if this is another person's "
+                "data."
             )
         self._run = run
 

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import re
 import statistics
 from typing import Any
 
@@ -17,13 +16,14 @@ from sketch_agg.config import Config
 from sketch_agg.errors import ConfigError, DataError, RoundAbandoned
 from sketch_agg.plan import Plan
 from sketch_agg.plan.summary import summarize
+from sketch_agg.privacy.formatting import epsilon_key
 from sketch_agg.privacy.journal import Journal
 from sketch_agg.privacy.ledger import Ledger
 from sketch_agg.runtime.context import ExecutionContext, set_execution_context
 from sketch_agg.runtime.visit import Backend, Upload
 from sketch_agg.training import checkpoint
 from sketch_agg.training.backends import Placement
-from sketch_agg.training.cohort import PortableCohort
+from sketch_agg.training.cohort import PortableCohort, hiding_examples
 from sketch_agg.training.evaluation import Evaluator
 from sketch_agg.training.fedavg import FedAvg
 from sketch_agg.training.folder import RunFolder
@@ -80,7 +80,7 @@ class Trainer:
         measurements = self._run_round(members, rung)
         self.rounds += 1
         sent = self.plan.rungs[rung].upload_bytes
-        key = "epsilon_models" if config.mechanism == "central" else "epsilon"
+        key = epsilon_key(config.mechanism)
         row = {"round": self.rounds, key: spent, "upload_bytes": sent} | measurements
         if self.rounds % config.rounds_per_eval == 0 or self.rounds == config.total_rounds:
             row |= self.evaluate()
@@ -88,6 +88,12 @@ class Trainer:
         if self.rounds % config.rounds_per_checkpoint == 0:
             self.save()
         return row
+
+    def planned(self) -> dict[str, Any]:
+        """The summary of the run at its end, counting the rounds that were lost so far."""
+        rounds = self._ledger.releases + self.config.total_rounds - self.rounds
+        most = max(self.plan.schedule.sampler.participations(rounds), self._ledger.participations)
+        return summarize(self.plan, most, rounds, self.config.repeatable_noise)
 
     def evaluate(self) -> dict[str, float]:
         self._fedavg.assign(self._state)
@@ -156,16 +162,10 @@ class Trainer:
         upload = Upload(rung, self.plan.rungs[rung].fields)
         context = ExecutionContext(self._backend, noise_seed=noise_seed, upload=upload)
         try:
-            self._state, measurements = context.invoke(self._fedavg.next, (self._state, cohort))
+            with hiding_examples():
+                self._state, measurements = context.invoke(self._fedavg.next, (self._state, cohort))
         except RoundAbandoned:
             return {}
-        except tf.errors.InvalidArgumentError as error:
-            # TensorFlow's own message would quote the client's data.
-            places = re.findall(r"\{\{node (\S+)\}\}", error.message) or ["its step"]
-            raise DataError(
-                f"A client's examples do not fit the model, at {places[-1]}. Check that every "
-                "label and token is within the model's range, then run the same command again."
-            ) from None
         return {name: value.item() for name, value in measurements.items()}
 
     def _log(self, row: Row) -> None:

@@ -112,6 +112,13 @@ def test_real_clients_send_only_the_rung_that_auto_chose(tables):
     assert server.log.summary()["measured"]["upload_bytes"] == np.mean(sent)
 
 
+def test_data_that_does_not_fit_is_refused_before_a_server_sees_it():
+    config = resolve_config({"task": "training.tiny_tasks:large_labels", "population": 4})
+    with pytest.raises(DataError, match="do not fit the model") as caught:
+        Participant(config, load_own_task(config, "0"))
+    assert "4242" not in str(caught.value)
+
+
 def test_a_client_keeps_only_its_own_rows_of_a_shared_file(tables):
     config = resolve_config(SETTINGS, {"data": tables / "all.csv", "test_fraction": 0})
     task = load_own_task(config, "1")

@@ -207,3 +207,13 @@ def test_clients_leave_no_memory_behind(loops):
 
     before = blocks_after(100)
     assert blocks_after(2000) - before < 500
+
+
+def test_one_bound_may_cover_part_of_a_structure():
+    @tff.federated_computation(tff.FederatedType(((np.int32, np.int32), np.int32), tff.CLIENTS))
+    def run(values):
+        return tff.federated_secure_sum_bitwidth(values, (8, 4))
+
+    assert run([((200, 100), 15)] * 2) == ((400, 200), 30)
+    with pytest.raises(RoundError, match=r"outside \[0, 15\]"):
+        run([((1, 1), 16)])

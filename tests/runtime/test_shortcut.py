@@ -45,9 +45,12 @@ def test_cpu_sgd_gets_every_example_once_in_each_epoch():
     config = Config(client_epochs=2, client_batch_size=4, client_learning_rate=0.5)
     weights = tf.nest.map_structure(lambda v: v.numpy(), Weights.of(model.keras))
     data = ClientData(np.zeros((10, 4), "f"), np.arange(10, dtype="i"), np.array([-1, 2]))
-    change = ExecutionContext().invoke(build_local_training(model, config), (weights, data))
+    training = build_local_training(model, config)
+    change = ExecutionContext().invoke(training, (weights, data))
     assert [np.unique(part).tolist() for part in change] == [[0.5], [0.5]]
     assert list(map(len, seen)) == [4, 4, 2] * 2
     first, second = np.concatenate(seen).reshape(2, 10).tolist()
     assert first != second
     assert sorted(first) == sorted(second) == list(range(10))
+    empty = ClientData(*model.no_examples, data.seed)
+    assert not any(part.any() for part in ExecutionContext().invoke(training, (weights, empty)))

@@ -10,6 +10,7 @@ from sketch_agg.experiments.report.canvas import Drawing
 from sketch_agg.experiments.report.compare import Result
 from sketch_agg.experiments.report.runs import FINISHED
 from sketch_agg.experiments.sweep.labels import varying
+from sketch_agg.privacy.formatting import epsilon_key
 
 MAX_LINES = len(canvas.COLOURS)
 _MOST_MARKERS = 30
@@ -28,7 +29,7 @@ def by_round(results: Sequence[Result], title: str, slack: float) -> Drawing:
         (line,) = accuracy.plot(rounds, 100 * values, ms=3.5, markevery=every, **style)
         # Lines often coincide in these panels, so each has its markers at other rounds.
         style |= {"ms": 3.5, "markevery": (index / 40, 0.2)}
-        spent = "epsilon_models" if result.settings["mechanism"] == "central" else "epsilon"
+        spent = epsilon_key(result.settings["mechanism"])
         epsilon.plot(*curve(result, spent), drawstyle="steps-post", **style)
         upload.plot(*curve(result, "upload_bytes"), drawstyle="steps-post", **style)
         name = words.name(result.settings, names)

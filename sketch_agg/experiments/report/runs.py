@@ -14,6 +14,7 @@ from sketch_agg.errors import ConfigError, DataError, SketchAggError
 from sketch_agg.experiments.sweep.grid import MAX_POINTS
 from sketch_agg.experiments.sweep.labels import varying
 from sketch_agg.experiments.sweep.records import Failure, Manifest
+from sketch_agg.privacy.formatting import epsilon_key
 from sketch_agg.privacy.journal import Journal
 from sketch_agg.training import metrics
 from sketch_agg.training.folder import RunFolder
@@ -117,8 +118,7 @@ def _read_run(folder: RunFolder, name: str, planned: Mapping[str, Any] | None) -
     facts |= {key: settings[key] for key in ("noise_multiplier", "num_bits")}
     if folder.ledger.exists() and (entries := Journal(folder.ledger).entries):
         # The ledger also counts the rounds that were lost.
-        key = "epsilon_models" if settings["mechanism"] == "central" else "epsilon"
-        facts[key] = entries[-1].get("epsilon")
+        facts[epsilon_key(settings["mechanism"])] = entries[-1].get("epsilon")
     status = "unfinished" if planned is None else "not started"
     if failure := Failure.read(folder.path):
         status = WRAPPED if failure.wrapped else "failed"

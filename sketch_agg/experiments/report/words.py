@@ -6,7 +6,7 @@ from typing import Any
 from sketch_agg.experiments.report.compare import BITS, COHORT, PRIVACY, RATE, Result
 from sketch_agg.experiments.report.runs import Collection, Run
 from sketch_agg.experiments.sweep.labels import SYMBOLS, label, show, varying
-from sketch_agg.privacy.formatting import format_epsilon
+from sketch_agg.privacy.formatting import format_delta, format_epsilon
 
 _NOT_PRIVATE = "not private"
 
@@ -64,7 +64,7 @@ def table_rows(results: Sequence[Result], others: Sequence[str]) -> list[dict[st
             "b": show(result.most(BITS)),
             "Bits per parameter": f"{result.bits_per_parameter:.3g}",
             "Upload (bytes)": number(result.upload_bytes, ",.0f"),
-            "δ": number(result.most("delta"), ".3g"),
+            "δ": format_delta(delta) if (delta := result.most("delta")) else "",
             "Runs": str(len(result.runs)),
         }
         for result in results
