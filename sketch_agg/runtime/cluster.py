@@ -5,6 +5,7 @@ import os
 import socket
 import urllib.parse
 from types import ModuleType
+from typing import Any
 
 from sketch_agg.errors import ConfigError
 from sketch_agg.install import require
@@ -21,7 +22,7 @@ def connect(address: str) -> ModuleType:
     """
     require("ray", "'ray>=2.40'")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Ray then leaves the GPUs of a process that reserves none alone, and does not warn of that.
+    # Else Ray warns of a coming change to the GPUs of a process that reserves none.
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     import ray
 
@@ -32,10 +33,24 @@ def connect(address: str) -> ModuleType:
             address = ray._private.services.canonicalize_bootstrap_address_or_die("auto")
         _check_answers(address.strip())
         ray.init(address.strip(), logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, RuntimeError) as error:
+    except ConfigError:
+        raise
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         reason = str(error).partition(". ")[0].rstrip(".")
         raise ConfigError(f"Cannot join a Ray cluster at {address}: {reason}. {_CURE}") from None
     return ray
+
+
+def usable_nodes(ray: ModuleType, needs_gpu: bool) -> list[dict[str, Any]]:
+    needed = {"CPU", "GPU"} if needs_gpu else {"CPU"}
+    return [node for node in ray.nodes() if node["Alive"] and needed <= node["Resources"].keys()]
+
+
+def require_nodes(ray: ModuleType, needs_gpu: bool) -> list[dict[str, Any]]:
+    if nodes := usable_nodes(ray, needs_gpu):
+        return nodes
+    needed = "a CPU and a GPU" if needs_gpu else "a CPU"
+    raise ConfigError(f"No node of the Ray cluster offers {needed}. Add one, or change device.")
 
 
 def _check_answers(address: str) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from sketch_agg.errors import ConfigError, RoundError
+from sketch_agg.errors import RoundError
 from sketch_agg.runtime import cluster
 from sketch_agg.runtime.actor import Actor, versions
 
@@ -15,6 +15,7 @@ from sketch_agg.runtime.actor import Actor, versions
 BATCHES_IN_FLIGHT = 2
 POLL_SECONDS = 1.0
 _MAX_LOSSES_IN_A_ROW = 3
+_LONGEST_WAIT = 1e9  # Ray takes no infinite timeout.
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,11 +47,7 @@ class Fleet:
         self._losses: collections.Counter[str] = collections.Counter()
         self._last_loss = ""
         self._next_survey = 0.0
-        if not self._usable_nodes():
-            needed = "a CPU and a GPU" if device == "gpu" else "a CPU"
-            raise ConfigError(
-                f"No node of the Ray cluster offers {needed}. Add one, or change device."
-            )
+        cluster.require_nodes(self.ray, device == "gpu")
         self._hire()
 
     def ready(self, wait_for_all: bool = False) -> list[Member]:
@@ -77,7 +74,7 @@ class Fleet:
         """What a call returned or raised. None if its worker is lost, which is then replaced."""
         errors = self.ray.exceptions
         try:
-            result = self.ray.get(reference, timeout=self._patience)
+            result = self.ray.get(reference, timeout=min(self._patience, _LONGEST_WAIT))
         except errors.RayTaskError as error:
             raise error.cause from error
         except errors.RayError as error:
@@ -92,8 +89,7 @@ class Fleet:
             self.ray.kill(self._members.popitem()[1].actor)
 
     def _usable_nodes(self) -> list[dict[str, Any]]:
-        needed = {"CPU", "GPU"} if self._device == "gpu" else {"CPU"}
-        return [n for n in self.ray.nodes() if n["Alive"] and needed <= n["Resources"].keys()]
+        return cluster.usable_nodes(self.ray, self._device == "gpu")
 
     def _has_failed_everywhere(self) -> bool:
         """With no node at all, one may yet join."""

@@ -4,7 +4,13 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from sketch_agg.cli.main import main
+from sketch_agg.config import RuntimeConfig
+from sketch_agg.errors import ConfigError
+from sketch_agg.experiments.sweep.runners import make_runner
+from sketch_agg.runtime import cluster
 
 
 def test_points_are_spread_over_the_nodes(ray_cluster, tmp_path, monkeypatch, capsys):
@@ -65,3 +71,13 @@ def test_a_point_resumes_on_another_node_when_its_own_is_lost(ray_cluster, tmp_p
         ray_cluster.remove_node(node)
     (summary,) = (json.loads(path.read_text()) for path in Path("runs").rglob("summary.json"))
     assert (summary["rounds"], summary["rounds_charged"]) == (4, 5)
+
+
+def test_points_wait_for_memory_and_need_the_gpu_that_they_ask_for(ray_cluster, monkeypatch):
+    ray = cluster.connect(ray_cluster.address)
+    nodes = [{"Alive": True, "Resources": {"CPU": 64.0, "memory": gb * 2.0**30}} for gb in (5, 9)]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    runtime = RuntimeConfig(ray_address=ray_cluster.address, threads=1)
+    assert make_runner(runtime, None, 100).slots == 2 + 4
+    with pytest.raises(ConfigError, match="a CPU and a GPU"):
+        make_runner(runtime.replace(device="gpu"), None, 100)

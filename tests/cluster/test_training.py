@@ -134,6 +134,12 @@ def test_a_malformed_address_is_refused(not_joined, address):
         cluster.connect(address)
 
 
+def test_a_malformed_address_in_the_environment_is_refused(not_joined, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1")
+    with pytest.raises(ConfigError, match="HOST:PORT"):
+        cluster.connect("auto")
+
+
 def test_an_address_that_does_not_answer_is_refused(not_joined):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

@@ -1,4 +1,5 @@
 import dataclasses
+import ssl
 import stat
 
 import grpc
@@ -86,3 +87,14 @@ def test_a_wrong_exposed_or_expired_file_is_named(tmp_path):
     credentials.write_credentials(tmp_path / "old", ["0"], [], days=0)
     with pytest.raises(ConfigError, match="expired"):
         read_credential(str(tmp_path / "old/server.pem"), True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_certificate_is_refused_when_it_is_read(keys, tmp_path):
+    own, path = keys("0"), tmp_path / "ours/clients/0.pem"
+    der = ssl.PEM_cert_to_DER_cert(own.certificate.decode())
+    for place in range(len(der)):
+        damaged = ssl.DER_cert_to_PEM_cert(der[:place] + bytes([der[place] ^ 8]) + der[place + 1 :])
+        path.write_bytes(own.key + damaged.encode() + own.authority)
+        with pytest.raises(ConfigError, match="damaged"):
+            keys("0")

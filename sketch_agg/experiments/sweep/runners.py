@@ -77,15 +77,15 @@ class RayRunner:
     """Each job is a Ray task. Ray retries one whose node is lost, and the run then resumes."""
 
     def __init__(self, runtime: RuntimeConfig, jobs: int | None, points: int) -> None:
-        from sketch_agg.runtime.cluster import connect
+        from sketch_agg.runtime.cluster import connect, require_nodes
 
         assert runtime.ray_address
         self._ray = ray = connect(runtime.ray_address)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         use_gpus = runtime.device != "cpu" and any(node.get("GPU") for node in nodes)
-        nodes = [node for node in nodes if node.get("GPU") or not use_gpus]
-        sizes = [cores for node in nodes if (cores := int(node.get("CPU", 0)))]
-        if max(sizes, default=0) < (runtime.threads or 1):
+        nodes = [n["Resources"] for n in require_nodes(ray, use_gpus or runtime.device == "gpu")]
+        sizes = [int(node["CPU"]) for node in nodes]
+        if max(sizes) < (runtime.threads or 1):
             raise ConfigError(
                 f"No node of the Ray cluster has the {runtime.threads or 1} CPUs that a point "
                 "needs. Lower threads, or add a node."
@@ -93,8 +93,12 @@ class RayRunner:
         gpus = int(sum(node["GPU"] for node in nodes)) if use_gpus else points
         wanted = min(points, gpus, jobs or points)
         self.threads = runtime.threads or max(1, min(sum(sizes) // wanted, *sizes))
-        self.slots = min(wanted, sum(cores // self.threads for cores in sizes))
-        self._task = ray.remote(num_cpus=self.threads, num_gpus=int(use_gpus))(_run_on_node)
+        # Ray retries a task that it killed for memory without end, and each loss spends privacy.
+        memory = int(min(_BYTES_PER_JOB, *(node["memory"] for node in nodes)))
+        room = sum(min(node["CPU"] // self.threads, node["memory"] // memory) for node in nodes)
+        self.slots = min(wanted, int(room))
+        needs = {"num_cpus": self.threads, "num_gpus": int(use_gpus), "memory": memory}
+        self._task = ray.remote(**needs)(_run_on_node)
         self._references: dict[Future[str | None], Any] = {}
 
     def submit(self, job: Job) -> Future[str | None]:

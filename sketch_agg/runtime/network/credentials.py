@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
@@ -20,6 +21,11 @@ _TITLE = b"sketch-agg credential, format 1. Keep it secret.\n"
 _MAX_BYTES = 2**16
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PEM = serialization.Encoding.PEM
+_DAMAGE = (
+    *(ValueError, TypeError, KeyError, IsADirectoryError),
+    *(InvalidSignature, UnsupportedAlgorithm),
+    *(x509.DuplicateExtension, x509.ExtensionNotFound, x509.InvalidVersion),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +65,13 @@ def read_credential(path: str, serving: bool) -> Credential:
         (name,) = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
         fits = (ExtendedKeyUsageOID.SERVER_AUTH in usages) == serving
         fits &= key.public_key() == certificate.public_key()
-    except (ValueError, TypeError, IsADirectoryError, x509.ExtensionNotFound):
+        for signed in (certificate, authority):  # Else TLS would fail as if no server were there.
+            signed.verify_directly_issued_by(authority)
+    except _DAMAGE:
         fits = False
     if not fits:
         raise ConfigError(
-            f"{path} is not a {'server' if serving else 'client'}'s credential. "
+            f"{path} is not a {'server' if serving else 'client'}'s credential, or is damaged. "
             f"Give the file {wanted} that `sketch-agg credentials` made."
         )
     if mode & 0o077:

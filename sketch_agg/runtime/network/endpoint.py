@@ -15,6 +15,7 @@ METHOD = ("sketch_agg.Training", "Session")
 GRPC_OPTIONS = (
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 40_000),
+    ("grpc.http2.ping_timeout_ms", 40_000),  # This one, not the one above, times out a ping.
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.compression_enabled_algorithms_bitset", 1),  # None, so no message can inflate.
 )

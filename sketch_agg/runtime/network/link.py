@@ -21,6 +21,7 @@ from sketch_agg.secagg.messages import ProtocolError, request_sizes
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _PROBE_TIMEOUT = 2.0
+_UNTRUSTED = ("certificate", "hostname verification", "peer name", "bad_signature")
 
 # Raises unless this client accepts the server's terms.
 Accept = Callable[[Terms], None]
@@ -34,6 +35,7 @@ def open_stream(
     options = [
         *GRPC_OPTIONS,
         ("grpc.enable_http_proxy", 0),  # Else http_proxy would take loopback traffic elsewhere.
+        ("grpc.address_http_proxy_enabled_addresses", ""),  # So would GRPC_ADDRESS_HTTP_PROXY.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.service_config_disable_resolution", 1),
         ("grpc.max_receive_message_length", max_frame_bytes),
@@ -138,7 +140,7 @@ class Link:
     def _check_curable(self, error: Any) -> None:
         # gRPC gives a server that is down and one that cannot be trusted the same status code.
         details = (error.details() or "").lower() if isinstance(error, grpc.RpcError) else ""
-        if any(sign in details for sign in ("certificate", "hostname verification", "peer name")):
+        if any(sign in details for sign in _UNTRUSTED):
             raise ConfigError(
                 f"The certificate of {self._endpoint} does not fit this client's credentials. Use "
                 "files from one run of `sketch-agg credentials`, with that host in its --hosts."
