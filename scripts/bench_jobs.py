@@ -6,10 +6,12 @@ import resource
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -42,14 +44,10 @@ def time_aggregation(factory: Any, rounds: int, dimension: int, clients: int) ->
     return median_seconds(lambda: process.next(state, updates), rounds)
 
 
-def our_aggregation(
-    rounds: int, dimension: int, clients: int, tuned: bool = False, **settings: Any
-) -> float:
-    """As a library user runs it, or `tuned` for the whole process as the commands are."""
+def our_aggregation(rounds: int, dimension: int, clients: int, **settings: Any) -> float:
+    """As a library user runs it, without the settings that commands make for their process."""
     import sketch_agg
 
-    if tuned:
-        configure_process()
     sketch_agg.set_execution_context()
     factory = sketch_agg.SketchedDPFactory(
         noise_multiplier=0.5, clients_per_round=clients, adaptive_clip=True, **settings
@@ -83,11 +81,41 @@ def our_round(rounds: int, **settings: Any) -> dict[str, float]:
             return {}
         return {
             "seconds": median_seconds(trainer.step, rounds),
+            "share": statistics.median(aggregation_share(trainer) for _ in range(rounds)),
             "loading": loading,
             "checkpoint": median_seconds(trainer.save, rounds),
             "evaluation": median_seconds(trainer.evaluate, 1),
             "parameters": trainer.plan.sketch.dimension,
         }
+
+
+def aggregation_share(trainer: Any) -> float:
+    """The part of a real round that goes on all steps but the clients' SGD and the server's."""
+    from sketch_agg.runtime.context import program_of
+    from sketch_agg.runtime.program import Step
+    from sketch_agg.runtime.visit import Visit
+
+    first, last = program_of(trainer._fedavg.next).stages
+    learning, parts = (first.clients[0], last.server[-1]), []
+
+    def timed(method: Callable[..., None]) -> Callable[..., None]:
+        def run(own: Any, *arguments: Any) -> None:
+            start = time.perf_counter()
+            method(own, *arguments)
+            if not any(own is step for step in learning):
+                alone = threading.current_thread() is threading.main_thread()
+                threads = 1 if alone else trainer.placement.threads.count
+                parts.append((time.perf_counter() - start) / threads)
+
+        return run
+
+    with (
+        mock.patch.object(Step, "run", timed(Step.run)),
+        mock.patch.object(Visit, "add", timed(Visit.add)),
+    ):
+        start = time.perf_counter()
+        trainer.step()
+        return sum(parts) / (time.perf_counter() - start)
 
 
 def first_cohorts(config: Config, task: Task, count: int) -> list[list[Examples]]:

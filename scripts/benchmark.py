@@ -97,18 +97,12 @@ def task_settings(task: str, options: argparse.Namespace) -> dict[str, Any]:
     return {**data, "clients_per_round": CLIENTS, **settings}
 
 
-def show_parts(ours: Figures, settings: dict[str, Any]) -> None:
-    alone = measure(
-        "our_aggregation",
-        rounds=settings["rounds"],
-        dimension=ours["parameters"],
-        clients=CLIENTS,
-        tuned=True,
-        compression_rate=settings["compression_rate"],
+def show_parts(ours: Figures) -> None:
+    line = (
+        "  {parameters:,} parameters; privacy and compression {share:.1%}; "
+        "loading {loading:.2g} s, checkpoint {checkpoint:.2g} s, evaluation {evaluation:.2g} s"
     )
-    share = alone["seconds"] / ours["seconds"]
-    parts = "loading {loading:.2g} s, checkpoint {checkpoint:.2g} s, evaluation {evaluation:.2g} s"
-    print(f"  {ours['parameters']:,} parameters; aggregation {share:.1%}; {parts.format_map(ours)}")
+    print(line.format_map(ours))
 
 
 def torch_peers(options: argparse.Namespace, cohorts: str, precision: str) -> dict[str, Figures]:
@@ -132,7 +126,7 @@ def emnist(options: argparse.Namespace) -> None:
         measure("export_cohorts", folder=cohorts, **settings)
         ours, stock = measure("our_round", **settings), measure("stock_round", **settings)
         show("A round of emnist", ours, TFF=stock, **torch_peers(options, cohorts, "float32"))
-        show_parts(ours, settings)
+        show_parts(ours)
         show("The same, with peers in bfloat16", ours, **torch_peers(options, cohorts, "bfloat16"))
 
 
@@ -140,7 +134,7 @@ def stackoverflow(options: argparse.Namespace) -> None:
     settings = task_settings("stackoverflow", options)
     ours = measure("our_round", **settings)
     show("A round of stackoverflow", ours, TFF=measure("stock_round", **settings))
-    show_parts(ours, settings)
+    show_parts(ours)
 
 
 def memory(options: argparse.Namespace) -> None:

@@ -54,16 +54,13 @@ def test_the_protocol_examples_give_their_sums():
     assert scope["server"].survivors == list(range(10))
 
 
-def test_each_command_has_its_flags_and_each_plan_runs(capsys, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_each_command_has_its_flags(capsys):
     for command, *words in (words for page in PAGES for words in commands(page)):
         with pytest.raises(SystemExit):
             main([command, "--help"])
         known = capsys.readouterr().out.replace("[no]", "")
         for name in re.findall(r"--(\w+)", " ".join(words)):
             assert f"--{name}" in known or f"--{name.removeprefix('no')}" in known
-        if command == "plan":
-            assert main([command, *words]) == 0
 
 
 @each_page

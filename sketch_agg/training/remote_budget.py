@@ -84,8 +84,8 @@ class ClientBudget:
         """Refuses a new run that it can give nothing. In its own it stays, to add noise."""
         if run not in self._runs and not self.allows_round():
             raise ConfigError(
-                f"{self._journal.path} holds ε = {format_epsilon(self.spent)} from earlier runs, so "
-                f"one more round would exceed this client's limit of {self.limit:.4g}. Raise "
+                f"{self._journal.path} holds ε = {format_epsilon(self.spent)} from earlier runs, "
+                f"so one more round would exceed this client's limit of {self.limit:.4g}. Raise "
                 "--max_epsilon to spend more, or set another --ledger if this is another person's "
                 "data."
             )

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorboard.summary.v2 import scalar_pb
 
 from sketch_agg import files
 from sketch_agg.config import Config
@@ -170,11 +169,14 @@ class Trainer:
 
     def _log(self, row: Row) -> None:
         self._metrics.append(row)
-        shown = {k: v for k, v in row.items() if k != "round" and v is not None}
-        # In one op, since TensorFlow leaks a little with each. Joined protos are one proto.
-        summary = b"".join(scalar_pb(*item).SerializeToString() for item in shown.items())
+        # Written in one op, since TensorFlow leaks a little with each.
+        summary, kind = tf.compat.v1.Summary(), {"plugin_data": {"plugin_name": "scalars"}}
+        for name, value in row.items():
+            if name != "round" and value is not None:
+                tensor = tf.make_tensor_proto(float(value), tf.float32)
+                summary.value.add(tag=name, tensor=tensor, metadata=kind)
         with self._board.as_default():
-            tf.summary.experimental.write_raw_pb(summary, self.rounds)
+            tf.summary.experimental.write_raw_pb(summary.SerializeToString(), self.rounds)
 
     def _restore(self) -> tuple[int, ServerState]:
         state = self._fedavg.initial_state()

@@ -12,6 +12,7 @@ from sketch_agg_tasks.cnn_cpu import dense, first, second
 from sketch_agg_tasks.cnn_cpu.arrays import (
     BLOCK,
     BLOCKS,
+    CLASSES,
     FEATURES,
     GROUP,
     SHAPES,
@@ -38,6 +39,8 @@ def train(
     _to_blocks(weights.dense_kernel, before.dense_kernel)
     memory_for = functools.cache(Memory.of)
     for images, labels in batches:
+        if not ((labels >= 0) & (labels < CLASSES)).all():
+            raise DataError(f"A client has a label outside 0 to {CLASSES - 1}. Check its data.")
         rows = len(labels) + -len(labels) % GROUP
         padded = np.zeros((rows, 28, 28), np.float32)
         padded[: len(labels)] = images[..., 0]

@@ -85,11 +85,11 @@ def test_settings_that_auto_cannot_size_are_refused(change, cure):
 def test_the_declared_sum_does_not_count_the_negative_values(mechanism):
     plan = factory(clients_per_round=100, noise_multiplier=0.3, mechanism=mechanism).plan(1000)
     ladder, narrow = Ladder(plan), plan.rungs[-1].values
-    assert narrow.modulus < (declared := ladder.moduli[0])
-    privatize = tf.function(ladder.privatize, autograph=False)
+    declared = ladder.moduli[0]
+    assert narrow.modulus < declared
     rung, zeros = tf.constant(len(plan.rungs) - 1), [tf.zeros([narrow.size])]
     keys = np.random.default_rng(0).integers(2**32, size=(20, 8), dtype=np.uint32)
-    total = sum(privatize(rung, zeros, key)[0].numpy() for key in keys)
+    total = sum(ladder.privatize(rung, zeros, key)[0].numpy() for key in keys)
     # It is the noise's sum and nothing else, so nowhere near a multiple of the narrow modulus.
     centred = (total + declared // 2) % declared - declared // 2
     assert 0 < np.abs(centred).max() < narrow.modulus / 2

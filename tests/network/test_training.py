@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from network.rig import Budget, in_thread
+from training import tiny_tasks
 
 from sketch_agg.config.network import ServeConfig
 from sketch_agg.errors import ConfigError, DataError
@@ -113,9 +114,12 @@ def test_real_clients_send_only_the_rung_that_auto_chose(tables):
 
 
 def test_data_that_does_not_fit_is_refused_before_a_server_sees_it():
-    config = resolve_config({"task": "training.tiny_tasks:large_labels", "population": 4})
+    config = resolve_config({"task": "training.tiny_tasks:linear", "population": 4})
+    inputs, labels = tiny_tasks.examples(0, 50)
+    labels[-1] = 4242
+    task = dataclasses.replace(tiny_tasks.task(), clients={"0": (inputs, labels)}, test=())
     with pytest.raises(DataError, match="do not fit the model") as caught:
-        Participant(config, load_own_task(config, "0"))
+        Participant(config, task)
     assert "4242" not in str(caught.value)
 
 

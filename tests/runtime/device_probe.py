@@ -60,7 +60,7 @@ def main():
         adaptive_clip=False,
         tpu="local",
     )
-    fedavg = FedAvg(config, task)
+    fedavg, unseen = FedAvg(config, task), FedAvg(config, task)
     start = fedavg.initial_state()
 
     def observe(run):
@@ -92,9 +92,7 @@ def main():
         "default": observe(lambda: fedavg.next(start, InStep(cohort))),
         "one": repeatable(Threads(1), cohort),
         "several": repeatable(Threads(CLIENTS), InStep(cohort)),
-        "xla": repeatable(
-            Threads(2, [Device(xla="/device:XLA_CPU:0")]), cohort, FedAvg(config, task)
-        ),
+        "xla": repeatable(Threads(2, [Device(xla="/device:XLA_CPU:0")]), cohort, unseen),
         "description": Threads(6).description,
     }
     print(json.dumps(report))

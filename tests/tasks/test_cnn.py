@@ -84,10 +84,13 @@ def test_the_compiled_dropout_has_the_models_rates():
     assert 1 - kept.mean() == pytest.approx(cnn.build().layers[6].rate, abs=0.01)
 
 
-def test_the_compiled_step_refuses_another_model():
+def test_the_compiled_step_refuses_another_model_and_other_labels():
     weights = cnn.build().get_weights()
     with pytest.raises(DataError, match="cpu_sgd to None"):
         sgd.train([weight[..., :-1] for weight in weights], [], 0.1, np.random.default_rng(0))
+    batch = (np.zeros((1, 28, 28, 1), "f"), np.array([62], "i"))
+    with pytest.raises(DataError, match="label outside"):
+        sgd.train(weights, [batch], 0.1, np.random.default_rng(0))
 
 
 def test_a_broken_client_leaves_nothing_in_the_next_ones_memory():

@@ -1,0 +1,49 @@
+"""Runs the manual's commands as they are written, on made-up data and with fewer rounds."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from test_docs import PAGES, ROOT, commands
+
+from sketch_agg.cli.main import main
+
+PLACEHOLDERS = {"FOLDER": "ink.npz", "FILE": "text.csv", "Z": "0.3", "R": "10"}
+SHORTER = {
+    "train": ["--total_rounds=1"],
+    "sweep": ["--total_rounds=1", "--noise_multiplier=1", "--compression_rate=20", "--seed=0"],
+    "dme": ["--clients_per_round=20"],
+    "audit": ["--trials=200"],
+}
+# These need hardware or other processes. tests/cluster and tests/network start their own.
+ELSEWHERE = r"^serve|^join|--device=gpu|--tpu=|--ray_address="
+
+
+@pytest.fixture
+def user_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("configs", "examples"):
+        Path(name).symlink_to(ROOT / name)
+    random, users = np.random.default_rng(0), np.arange(1200) % 300
+    rows = "".join(f"u{user},{random.random()},{random.random()},{user % 2}\n" for user in users)
+    Path("rows.csv").write_text("client_id,age,minutes,label\n" + rows)
+    Path("visits.csv").write_text("user,age,minutes,bought\n" + rows)
+    Path("text.csv").write_text("user,text\n" + "".join(f"u{user},a b c\n" for user in users))
+    Path("roster.txt").write_text("ann\nbo\ncy\n")
+    np.savetxt("vectors.csv", random.normal(size=(20, 30)), delimiter=",")
+    pixels = random.integers(0, 256, (len(users), 28, 28), np.uint8)
+    np.savez("ink.npz", pixels=pixels, label=users % 62, client_id=users)
+
+
+def runnable(page):
+    return [words for words in commands(page) if not re.search(ELSEWHERE, " ".join(words))]
+
+
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
+def test_the_commands_of_a_page_run_in_order(page, user_files):
+    for words in runnable(page):
+        words = [re.sub(r"(?<==)[A-Z]+$", lambda m: PLACEHOLDERS[m[0]], word) for word in words]
+        if "--config=configs/emnist.yaml" in words:  # Else it would download the official file.
+            words.append("--data=ink.npz")
+        assert main([*words, *SHORTER.get(words[0], [])]) == 0, words
