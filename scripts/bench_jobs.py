@@ -22,6 +22,8 @@ from sketch_agg.training.folder import RunFolder
 from sketch_agg.training.resolve import load_task, resolve_config
 from sketch_agg.training.task import Examples, Task
 
+SHARE_ROUNDS = 9  # One thread kept waiting by the system moves a round's share by a tenth.
+
 
 def median_seconds(run_round: Callable[[], Any], rounds: int) -> float:
     def timed() -> float:
@@ -81,7 +83,7 @@ def our_round(rounds: int, **settings: Any) -> dict[str, float]:
             return {}
         return {
             "seconds": median_seconds(trainer.step, rounds),
-            "share": statistics.median(aggregation_share(trainer) for _ in range(rounds)),
+            "share": statistics.median(aggregation_share(trainer) for _ in range(SHARE_ROUNDS)),
             "loading": loading,
             "checkpoint": median_seconds(trainer.save, rounds),
             "evaluation": median_seconds(trainer.evaluate, 1),
