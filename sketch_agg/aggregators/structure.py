@@ -1,5 +1,6 @@
 """Moves between nested TFF values and flat vectors."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+
+# Copying this many values costs about what the ops on one more piece do.
+_SMALL = 2**15
 
 
 def members(value: Any, struct_type: tff.StructType) -> list[tuple[Any, tff.Type]]:
@@ -53,8 +57,13 @@ def dimension(value_type: tff.Type) -> int:
 
 
 def flatten(value: Any, value_type: tff.Type) -> list[tf.Tensor]:
-    """The pieces of one float32 vector. Joining them would cost as much as sketching them."""
-    return [tf.cast(tf.reshape(leaf, [-1]), tf.float32) for leaf, _ in leaves(value, value_type)]
+    """The pieces of one float32 vector. Joining large ones would cost as much as the sketch."""
+    parts = (tf.cast(tf.reshape(leaf, [-1]), tf.float32) for leaf, _ in leaves(value, value_type))
+    pieces: list[tf.Tensor] = []
+    for is_small, group in itertools.groupby(parts, lambda part: part.shape[0] < _SMALL):
+        run = list(group)
+        pieces += [tf.concat(run, 0)] if is_small else run
+    return pieces
 
 
 def unflatten(vector: tf.Tensor, value_type: tff.Type) -> Any:

@@ -61,7 +61,11 @@ def _lay_out(pieces: Sequence[tf.Tensor], shape: SketchShape) -> list[_Run]:
 
     def copied(first: int, stop: int) -> _Run:
         low, high = first * width, min(stop * width, shape.dimension)
-        parts = [p[max(low - a, 0) : high - a] for p, (a, b) in spans if a < high and low < b]
+        parts = [
+            piece if low <= start and end <= high else piece[max(low - start, 0) : high - start]
+            for piece, (start, end) in spans
+            if start < high and low < end
+        ]
         before, after = (tf.zeros([n], parts[0].dtype) for n in (width, (stop + 1) * width - high))
         return _Run(first, stop, tf.concat([before, *parts, after], 0), low - width)
 
