@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from sketch_agg import errors as errors
+
 # Imported on first use, so that `plan` and `--help` never load TensorFlow.
 _EXPORTS = {
     "Config": "config",

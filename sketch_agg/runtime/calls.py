@@ -5,6 +5,7 @@ hand-over to its thread pool, would then take longer than the sketch.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 
-from sketch_agg.runtime.program import Call, Leaf
+from sketch_agg.runtime.program import Call, Leaf, as_array
 
 
 def caller(function: Any, has_loops: bool) -> Call:
@@ -43,7 +44,7 @@ def pooled(function: Any) -> Call:
 
 
 def on_arrays(function: Callable[[list[np.ndarray]], list[np.ndarray]]) -> Call:
-    return lambda leaves: function([np.asarray(leaf) for leaf in leaves])
+    return lambda leaves: function(list(map(as_array, leaves)))
 
 
 def _inline(function: Any) -> Call:
@@ -53,9 +54,18 @@ def _inline(function: Any) -> Call:
     def session_call() -> Any:
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(function.graph.as_graph_def(), name="")
-        config = config_pb2.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
+        config = config_pb2.ConfigProto(
+            inter_op_parallelism_threads=-1, device_count={"GPU": 0}, allow_soft_placement=True
+        )
         feed, fetch = ([end.name for end in ends] for ends in (function.inputs, function.outputs))
         options = config_pb2.CallableOptions(feed=feed, fetch=fetch)
         return tf.compat.v1.Session(graph=graph, config=config)._make_callable_from_options(options)
 
-    return on_arrays(lambda arrays: session_call()(*arrays))
+    lock = threading.Lock()  # Each session would start a seeded op's stream anew.
+
+    def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        with lock:
+            run = session_call()
+        return run(*arrays)
+
+    return on_arrays(call)

@@ -135,7 +135,7 @@ def _bind(
         arguments.append(ClientArgument(value, type_.member, slots(target)))
     else:
         member_type = type_.member if isinstance(type_, tff.FederatedType) else type_
-        values.update(zip(slots(target), to_leaves(value, member_type), strict=True))
+        values.update(zip(slots(target), to_leaves(value, member_type, copy=False), strict=True))
 
 
 def _collect(source: Any, type_: tff.Type, values: Values, clients: Sequence[Any]) -> Any:

@@ -67,6 +67,13 @@ class Program:
     stages: tuple[Stage, ...]
 
 
+def as_array(leaf: Leaf) -> np.ndarray:
+    """Without a copy. `np.asarray` alone fails on a scalar tensor of bfloat16."""
+    if isinstance(leaf, tf.Tensor) and leaf.ndim == 0 and leaf.dtype == tf.bfloat16:
+        leaf = leaf.numpy()
+    return np.asarray(leaf)
+
+
 def slots(value: Any) -> tuple[Slot, ...]:
     """The slots in a nested tuple, in order."""
     return tuple(tf.nest.flatten(value)) if value is not None else ()

@@ -10,7 +10,6 @@ import tensorflow_federated as tff
 from sketch_agg.config import RuntimeConfig
 from sketch_agg.runtime import wire
 from sketch_agg.runtime.fleet import BATCHES_IN_FLIGHT, POLL_SECONDS, Fleet, Member
-from sketch_agg.runtime.values import to_leaves
 from sketch_agg.runtime.visit import Partial, Visit
 
 # Bounds the work that a lost worker takes with it, and the data on its way at any time.
@@ -113,6 +112,5 @@ def _client(visit: Visit, number: int) -> wire.Client:
         if isinstance(argument.items, wire.LoadsAnywhere):
             loaders.append(argument.items.loader(number))
         else:
-            tensors = to_leaves(argument.items[number], argument.member_type)
-            values.update(zip(argument.slots, tensors, strict=True))
+            values |= argument.load(number)
     return wire.Client(number, loaders, wire.pack(values))

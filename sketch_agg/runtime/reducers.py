@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from sketch_agg.errors import RoundError
-from sketch_agg.runtime.program import Leaf, Slot, Values
+from sketch_agg.runtime.program import Leaf, Slot, Values, as_array
 
 Total = list[Any]
 # A TFF function of these leaves, which may also read unplaced values from its surroundings.
@@ -33,11 +33,11 @@ class Elementwise:
 
     def add(self, total: Total | None, leaves: Sequence[Any], values: Values) -> Total:
         if total is None:
-            return [np.array(leaf) for leaf in leaves]
+            return [as_array(leaf).copy() for leaf in leaves]
         return self.merge(total, list(leaves), values)
 
     def merge(self, first: Total, second: Total, values: Values) -> Total:
-        return [self.combine(a, np.asarray(b), out=a) for a, b in zip(first, second, strict=True)]
+        return [self.combine(a, as_array(b), out=a) for a, b in zip(first, second, strict=True)]
 
     def report(self, total: Total | None, count: int, values: Values) -> list[Any]:
         if total is not None:
@@ -53,7 +53,7 @@ class Mean(Elementwise):
 
     def add(self, total: Total | None, leaves: Sequence[Any], values: Values) -> Total:
         if self.weighted:
-            *parts, weight = map(np.asarray, leaves)
+            *parts, weight = map(as_array, leaves)
             leaves = [*(part * weight.astype(part.dtype) for part in parts), weight.astype(float)]
         return super().add(total, leaves, values)
 

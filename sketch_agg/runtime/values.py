@@ -12,9 +12,9 @@ from sketch_agg.runtime.graph import tensor_spec
 from sketch_agg.runtime.program import Leaf
 
 
-def to_leaves(value: Any, type_: tff.Type) -> list[Leaf]:
-    """The leaves of an unplaced value."""
-    return [_to_leaf(*leaf) for leaf in leaves(value, type_)]
+def to_leaves(value: Any, type_: tff.Type, copy: bool = True) -> list[Leaf]:
+    """The leaves of an unplaced value. Without `copy` they may be the value's own arrays."""
+    return [_to_leaf(*leaf, copy) for leaf in leaves(value, type_)]
 
 
 def to_python(flat: Iterator[Leaf], type_: tff.Type) -> Any:
@@ -42,10 +42,11 @@ def _to_struct(flat: Iterator[Leaf], type_: tff.Type) -> Any:
         return tff.structure.Struct([(name, _to_struct(flat, member)) for name, member in fields])
     if isinstance(type_, tff.SequenceType):
         return [to_python(iter(e), type_.element) for e in elements(next(flat), type_)]
-    return np.array(next(flat))[()]
+    leaf = next(flat)
+    return leaf.numpy() if isinstance(leaf, tf.Tensor) else np.array(leaf)[()]
 
 
-def _to_leaf(value: Any, type_: tff.Type) -> Leaf:
+def _to_leaf(value: Any, type_: tff.Type, copy: bool) -> Leaf:
     if isinstance(type_, tff.SequenceType):
         if not isinstance(value, tf.data.Dataset):
             return to_sequence([to_leaves(item, type_.element) for item in value], type_)
@@ -54,7 +55,7 @@ def _to_leaf(value: Any, type_: tff.Type) -> Leaf:
     spec = tensor_spec(type_)
     try:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiu":
-            leaf = value.astype(spec.dtype.as_numpy_dtype, casting="same_kind", copy=False)
+            leaf = value.astype(spec.dtype.as_numpy_dtype, casting="same_kind", copy=copy)
         else:
             leaf = tf.convert_to_tensor(value, spec.dtype)
     except (TypeError, ValueError) as error:

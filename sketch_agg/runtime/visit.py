@@ -26,6 +26,11 @@ class ClientArgument:
     member_type: tff.Type
     slots: tuple[Slot, ...]
 
+    def load(self, client: int) -> Values:
+        is_lazy = not isinstance(self.items, list | tuple)  # It might refill one array for each.
+        leaves = to_leaves(self.items[client], self.member_type, copy=is_lazy)
+        return dict(zip(self.slots, leaves, strict=True))
+
 
 class Upload(NamedTuple):
     """What clients really send of a round's sums: a prefix of each, modulo a power of two.
@@ -87,8 +92,7 @@ class Visit:
         """A client's values before its own steps."""
         values = self.shared | self.kept.get(client, {})
         for argument in self.arguments:
-            leaves = to_leaves(argument.items[client], argument.member_type)
-            values.update(zip(argument.slots, leaves, strict=True))
+            values |= argument.load(client)
         return values
 
     def run_step(self, step: Step, client: int, values: Values) -> None:

@@ -1,6 +1,7 @@
 """A task's Keras model, checked and ready to trace."""
 
 import itertools
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,9 +67,13 @@ class Model:
             before = [weight.numpy() for weight in self.keras.non_trainable_weights]
             self.batch_loss(inputs, targets)
         except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
+            cause = str(error)[:600]
+            if isinstance(error, tf.errors.InvalidArgumentError):  # It may quote a client's rows.
+                ops = "".join(re.findall(r" \[Op:\w+\]", error.message))
+                cause = f"A shape, or the range of a label or token, is wrong{ops}."
             raise DataError(
                 f"The task's model and loss do not fit its inputs {self.specs[0].shape} and "
-                f"targets {self.specs[1].shape}. Change one of them. {str(error)[:600]}"
+                f"targets {self.specs[1].shape}. Change one of them. {cause}"
             ) from None
         for weight, value in zip(self.keras.non_trainable_weights, before, strict=True):
             if not np.array_equal(weight.numpy(), value):

@@ -113,12 +113,13 @@ def test_real_clients_send_only_the_rung_that_auto_chose(tables):
     assert server.log.summary()["measured"]["upload_bytes"] == np.mean(sent)
 
 
-def test_data_that_does_not_fit_is_refused_before_a_server_sees_it():
+@pytest.mark.parametrize("row", [0, -1])
+def test_data_that_does_not_fit_is_refused_before_a_server_sees_it(row):
     config = resolve_config({"task": "training.tiny_tasks:linear", "population": 4})
     inputs, labels = tiny_tasks.examples(0, 50)
-    labels[-1] = 4242
+    labels[row] = 4242
     task = dataclasses.replace(tiny_tasks.task(), clients={"0": (inputs, labels)}, test=())
-    with pytest.raises(DataError, match="do not fit the model") as caught:
+    with pytest.raises(DataError, match="do not fit") as caught:
         Participant(config, task)
     assert "4242" not in str(caught.value)
 

@@ -217,3 +217,39 @@ def test_one_bound_may_cover_part_of_a_structure():
     assert run([((200, 100), 15)] * 2) == ((400, 200), 30)
     with pytest.raises(RoundError, match=r"outside \[0, 15\]"):
         run([((1, 1), 16)])
+
+
+def test_a_lazy_argument_may_refill_one_array():
+    class Refilled(Sequence):
+        buffer = np.zeros(2, np.float32)
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, client):
+            self.buffer[:] = client
+            return self.buffer
+
+    vectors = tff.FederatedType(tff.TensorType(np.float32, [2]), tff.CLIENTS)
+    same = tff.federated_computation(lambda values: values, vectors)
+    assert [row[0] for row in ExecutionContext(Threads(1)).invoke(same, Refilled())] == [0, 1, 2]
+
+
+def test_a_step_may_name_an_absent_device_and_give_a_bfloat16_scalar():
+    @local(np.float32)
+    def double(value):
+        with tf.device("/GPU:7"):
+            return tf.cast(2 * value, tf.bfloat16)
+
+    @tff.federated_computation(FLOATS)
+    def run(values):
+        return tff.federated_sum(tff.federated_map(double, values))
+
+    assert run([1.0, 2.0]) == 6
+    assert local(lambda value: value + 1, double.type_signature.result)(double(1.0)) == 3
+
+
+def test_a_seeded_op_draws_anew_for_each_client():
+    draw = local(lambda value: value + tf.random.uniform([], seed=30), np.float32)
+    each = tff.federated_computation(lambda values: tff.federated_map(draw, values), FLOATS)
+    assert len(set(each([0.0] * 16))) == 16
