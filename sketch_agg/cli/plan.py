@@ -61,7 +61,7 @@ def _describe_theory(summary: Mapping[str, Any]) -> dict[str, str]:
         lines["Error"] = parts.format_map(error) + (
             ", for a mean of norm {mean_norm:g} c; the central Gaussian's is {central_error:.3g}"
         ).format_map(summary)
-    if summary["round_epsilon"] is None:
+    if summary["bits_scale_up_to_constants"] is None:  # The plan has no finite ε.
         return lines
     goal = f"within {100 * summary['error_slack']:g}% of the noise's error"
     lines["Advice"] = f"no r and b come {goal}; raise error_slack"
@@ -72,6 +72,8 @@ def _describe_theory(summary: Mapping[str, Any]) -> dict[str, str]:
             f"{decoder} stays {goal}: {8 * best['upload_bytes']:,} bits, "
             f"{best['bits_per_parameter']:.3g} per parameter"
         )
+    if summary["round_epsilon"] is None:
+        return lines
     lines["Theory"] = (
         f"min(n²ε² log n, d) = {summary['bits_scale_up_to_constants']:,.0f} bits, up to constants, "
         f"at one round's ε = {display.format_epsilon(summary['round_epsilon'])}"

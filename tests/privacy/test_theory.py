@@ -102,3 +102,9 @@ def test_following_the_printed_advice_gives_what_it_promised(capsys):
     followed = plan(*(f"--{name}={advice[name]}" for name in ("compression_rate", "num_bits")))
     assert followed["upload_bytes"] == advice["upload_bytes"]
     assert followed["predicted_error"]["total"] == pytest.approx(advice["predicted_error"])
+
+
+def test_repeatable_noise_gets_advice_but_no_epsilon(capsys):
+    assert main(["plan", "--task=emnist", "--repeatable_noise"]) == 0
+    output = capsys.readouterr().out
+    assert "Advice" in output and "ε =" not in output
