@@ -14,7 +14,6 @@ from sketch_agg.experiments.sweep.points import Point
 from sketch_agg.experiments.sweep.records import Failure
 from sketch_agg.experiments.sweep.runners import Runner
 from sketch_agg.experiments.sweep.schedule import LOG, Schedule
-from sketch_agg.privacy.journal import Journal
 
 _BAR = "{desc} |{bar}| {percentage:.0f}%, {remaining} left"
 _LOG_SECONDS = 60  # Between lines of progress, where there is no terminal for the bar.
@@ -81,8 +80,7 @@ def _outcome(point: Point, failure: Failure | None) -> str:
 
 def _spent(point: Point) -> float:
     """Rounds that were lost in a crash can take it over the plan."""
-    entries = Journal(point.folder.ledger).entries if point.folder.ledger.exists() else []
-    return max((entry.get("epsilon") or 0 for entry in entries), default=0)
+    return max((entry.get("epsilon") or 0 for entry in point.folder.charges()), default=0)
 
 
 def _rounds_done(point: Point) -> int:

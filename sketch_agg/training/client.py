@@ -100,15 +100,15 @@ def build_local_training(model: Model, config: Config) -> tff.Computation:
 def _train_on_cpu(
     leaves: list[np.ndarray], *, sgd: str, trainable: int, epochs: int, batch_size: int, rate: float
 ) -> list[np.ndarray]:
-    """Local training by a task's `cpu_sgd`. With no examples it still runs, and so compiles."""
+    """Local training by a task's `cpu_sgd`."""
     inputs, targets, seed = leaves[-3:]
+    if not len(inputs):  # An empty seat must send noise alone, even if `sgd` decays the weights.
+        return [np.zeros_like(weight) for weight in leaves[:trainable]]
     random = np.random.default_rng(seed.view(np.uint64))
     cuts = range(batch_size, len(inputs), batch_size)
     orders = (random.permutation(len(inputs)) for _ in range(epochs))
     batches = ((inputs[rows], targets[rows]) for order in orders for rows in np.split(order, cuts))
-    change = pkgutil.resolve_name(sgd)(leaves[:trainable], batches, float(rate), random)
-    # An empty seat must send noise alone, even if the function decays the weights.
-    return change if len(inputs) else [np.zeros_like(part) for part in change]
+    return pkgutil.resolve_name(sgd)(leaves[:trainable], batches, float(rate), random)
 
 
 def _generator_states(

@@ -92,6 +92,10 @@ class RunFolder:
             raise journal.damaged()
         return Config.from_dict(settings)
 
+    def charges(self) -> list[dict[str, Any]]:
+        """The ledger's entries, one for each cohort called. A new run has none."""
+        return Journal(self.ledger).entries if self.ledger.exists() else []
+
     def open_ledger(self, config: Config, facts: Mapping[str, Any]) -> Journal:
         """`facts` are what the accounting rests on besides the settings. They must not change."""
         if not self.ledger.exists():

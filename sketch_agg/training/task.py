@@ -27,7 +27,7 @@ class Task:
       batch_loss: A faster way to compute the training loss from (model, inputs, targets).
       cpu_sgd: Names, as "module:function", a faster way to train a client where there is no
         accelerator. From (trainable weights, batches, learning rate, NumPy generator) it gives the
-        change in the weights. A batch is (inputs, targets), and may be empty. All are NumPy arrays.
+        change in the weights. A batch is (inputs, targets). All are NumPy arrays.
       notes: Public facts about the data, copied to the run's summary.
       description: What was found in the data. It is printed and never stored.
     """

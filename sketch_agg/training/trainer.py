@@ -16,7 +16,6 @@ from sketch_agg.errors import ConfigError, DataError, RoundAbandoned
 from sketch_agg.plan import Plan
 from sketch_agg.plan.summary import summarize
 from sketch_agg.privacy.formatting import epsilon_key
-from sketch_agg.privacy.journal import Journal
 from sketch_agg.privacy.ledger import Ledger
 from sketch_agg.runtime.context import ExecutionContext, set_execution_context
 from sketch_agg.runtime.visit import Backend, Upload
@@ -56,7 +55,7 @@ class Trainer:
             )
         self._fedavg.model.check_can_be_saved()
         self._evaluate = Evaluator(self._fedavg.model, self.placement.threads)
-        spent = len(Journal(folder.ledger).entries) if folder.ledger.exists() else 0
+        spent = len(folder.charges())
         self._backend = backend or self.placement.backend(plan, spent)
         journal = folder.open_ledger(config, _facts(plan, self._users))
         self._ledger = Ledger(journal, plan.schedule.sampler)

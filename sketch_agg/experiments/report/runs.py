@@ -15,7 +15,6 @@ from sketch_agg.experiments.sweep.grid import MAX_POINTS
 from sketch_agg.experiments.sweep.labels import varying
 from sketch_agg.experiments.sweep.records import Failure, Manifest
 from sketch_agg.privacy.formatting import epsilon_key
-from sketch_agg.privacy.journal import Journal
 from sketch_agg.training import metrics
 from sketch_agg.training.folder import RunFolder
 
@@ -116,7 +115,7 @@ def _read_run(folder: RunFolder, name: str, planned: Mapping[str, Any] | None) -
         return Run(name, settings, FINISHED, _read_summary(folder), history)
     facts: dict[str, Any] = {"rounds": len(history["round"])}
     facts |= {key: settings[key] for key in ("noise_multiplier", "num_bits")}
-    if folder.ledger.exists() and (entries := Journal(folder.ledger).entries):
+    if entries := folder.charges():
         # The ledger also counts the rounds that were lost.
         facts[epsilon_key(settings["mechanism"])] = entries[-1].get("epsilon")
     status = "unfinished" if planned is None else "not started"

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from sketch_agg.runtime.program import Values
+from sketch_agg.runtime.program import Values, as_array
 from sketch_agg.secagg.messages import check_size
 
 
 def to_bytes(values: Values) -> bytes:
-    return b"".join(np.asarray(values[slot]).tobytes() for slot in sorted(values))
+    return b"".join(as_array(values[slot]).tobytes() for slot in sorted(values))
 
 
 def from_bytes(data: bytes, like: Values) -> Values:
     """Arrays with the slots, shapes and types of `like`."""
-    blanks = {slot: np.asarray(like[slot]) for slot in sorted(like)}
+    blanks = {slot: as_array(like[slot]) for slot in sorted(like)}
     check_size(data, sum(blank.nbytes for blank in blanks.values()))
     values, start = {}, 0
     for slot, blank in blanks.items():
