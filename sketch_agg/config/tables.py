@@ -30,6 +30,11 @@ class TableConfig(ModelConfig):
     word_buckets: int = setting(
         4096, integer(2, 2**20), "classify, regress: the inputs among which words are hashed."
     )
+    word_letters: int = setting(
+        0,
+        integer(0, 100),
+        "classify, regress: a word is cut to this many letters before it is hashed. 0 keeps all.",
+    )
     category_buckets: int = setting(
         64,
         integer(2, 2**16),
@@ -41,6 +46,11 @@ class TableConfig(ModelConfig):
         interval,
         "regress: the usual range of the label, such as 1,5. Unset: from private statistics.",
     )
+
+    @classmethod
+    def own_by_rule(cls) -> dict[str, Any]:
+        # The forms of a word then share one weight, which more users lift above the noise.
+        return super().own_by_rule() | {"word_letters": 5}
 
     @property
     def all_are_numbers(self) -> bool:

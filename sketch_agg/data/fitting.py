@@ -203,6 +203,8 @@ class _Fit:
                 continue
             origin = _DAYS_TO_2020 * (kind == kinds.DATE)
             column = Input(name, kind, origin, origin, buckets=buckets.get(kind, 0))
+            if kind == kinds.TEXT and not config.encoder:
+                column = dataclasses.replace(column, letters=config.word_letters)
             columns.append(dataclasses.replace(column, has_gaps=has_gaps and kind in NUMERIC))
         if image := next((column for column in columns if column.kind == kinds.IMAGE), None):
             others = (column.name for column in columns if column is not image)

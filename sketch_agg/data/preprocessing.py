@@ -65,6 +65,7 @@ class Input:
       has_gaps: Whether one more input says that the cell is missing.
       categories: Each gets an input of its own. Two more are for any other and for none.
       buckets: Without `categories`, the number of inputs among which cells or words are hashed.
+      letters: The length to which a word is cut before it is hashed. With 0, none is cut.
     """
 
     name: str
@@ -75,6 +76,7 @@ class Input:
     has_gaps: bool = False
     categories: Sequence[str] | None = None
     buckets: int = 0
+    letters: int = 0
 
     def values(self, cells: Cells, formats: Formats, separator: str) -> np.ndarray:
         """A numeric column in float64, with NaN where a cell is missing or cannot be read."""
@@ -191,7 +193,8 @@ class Preprocessing:
                 vectors = np.pad(self._encoder.encode(names.to_pylist()), ((0, 1), (0, 0)))
                 dense = np.hstack([dense, TEXT_NORM * vectors[codes]])
             else:
-                rows = hashed_words(pa.concat_arrays([names, pa.array([""])]), column.buckets)
+                texts = pa.concat_arrays([names, pa.array([""])])
+                rows = hashed_words(texts, column.buckets, column.letters)
                 rows.data[rows.indptr[-2] :] = 0  # The last row stands for a missing text.
                 sparse.append(TEXT_NORM * rows[codes])
         if not sparse:

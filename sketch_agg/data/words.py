@@ -12,15 +12,19 @@ from sketch_agg.data.cells import checksums
 _STANDS_ALONE = r"([^\pL\pN\pM\s']|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"
 
 
-def hashed_words(texts: pa.Array, buckets: int) -> Any:
-    """A sparse row of length 1 for each text, with equal values in the buckets of its words."""
+def hashed_words(texts: pa.Array, buckets: int, letters: int = 0) -> Any:
+    """Returns a sparse row of length 1 for each text, with equal values in its words' buckets.
+
+    Only the first `letters` of a word count, or all of them if that is 0.
+    """
     from scipy import sparse
 
     texts = pc.replace_substring(pc.utf8_lower(texts), "’", "'")
     texts = pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, _STANDS_ALONE, r" \1 "))
     lists = pc.utf8_split_whitespace(texts)
     words = lists.flatten().dictionary_encode()
-    columns = (checksums(words.dictionary) % buckets)[words.indices.to_numpy()]
+    stems = pc.utf8_slice_codeunits(words.dictionary, 0, letters or None)
+    columns = (checksums(stems) % buckets)[words.indices.to_numpy()]
     content = (np.ones(len(columns), np.float32), columns, lists.offsets.to_numpy().copy())
     rows = sparse.csr_array(content, shape=(len(texts), buckets))
     rows.sum_duplicates()

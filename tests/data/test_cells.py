@@ -111,6 +111,14 @@ def test_words_go_to_the_buckets_that_stored_models_rest_on():
         assert np.linalg.norm(row) == pytest.approx(1)
 
 
+def test_a_word_is_cut_to_whole_letters_and_its_forms_count_once():
+    rows = hashed_words(pa.array(["Delayed, delays", "Задержка late"]), 1000, 5).toarray()
+    for row, words in zip(rows, (["delay", ","], ["задер", "late"]), strict=True):
+        expected = np.zeros(1000)
+        expected[[zlib.crc32(word.encode()) % 1000 for word in words]] = 0.5**0.5
+        np.testing.assert_allclose(row, expected, rtol=1e-6)
+
+
 def test_a_date_may_be_eight_digits_or_milliseconds():
     days = cells("20240315", "1710460800000", "19691231", "20230229").days(None)
     np.testing.assert_equal(days, [19_797, 19_797, -1, math.nan])

@@ -15,6 +15,7 @@ from sketch_agg.plan.statistics import StatisticsPlan
 from sketch_agg.privacy.selection import select_names
 from sketch_agg.training.model_files import load_plain
 from sketch_agg.training.resolve import open_task, resolve_config
+from sketch_agg.training.settling import with_model
 from sketch_agg.training.statistics import planned_cost
 
 USERS, ROWS = 400, 1200
@@ -280,6 +281,17 @@ def test_a_large_table_gives_up_its_columns_and_can_read_them_again(table, monke
         for _ in range(2):
             np.testing.assert_array_equal(inputs(draft.sized()), expected)
     assert sorted(expected[:, 0]) == sorted(table.age)
+
+
+@pytest.mark.parametrize(
+    "settings, different", [({}, 1), ({"word_letters": 0}, 2), ({"by_rule": "none"}, 2)]
+)
+def test_the_rule_cuts_words_unless_a_setting_says_otherwise(tmp_path, table, settings, different):
+    table = table.drop(columns="age").assign(text=np.resize(["delayed", "delays"], ROWS))
+    table.to_csv(data := tmp_path / "a.csv", index=False)
+    given = {"task": "classify", "data": data, "epsilon": 8, "classes": "cat,dog"} | settings
+    task = open_task(with_model(resolve_config(given))).sized()
+    assert len(np.flatnonzero(inputs(task).any(0))) == different
 
 
 def test_the_stored_preprocessing_has_a_version(table, fit, write):
