@@ -58,6 +58,21 @@ CASES = {
     ),
     "cnn": Case({"task": "emnist", **WRITERS}, {8: 1}),
 }
+# With these the CNN trains by plain FedAvg, with no noise, no sketch and a clip that is far away.
+NO_PRIVACY: dict[str, Any] = {
+    "noise_multiplier": 0,
+    "compression_rate": 1,
+    "adaptive_clip": False,
+    "l2_clip": 100,
+    "invert_pixels": True,
+    "clients_per_round": 20,
+    "client_learning_rate": 0.1,
+    "server_learning_rate": 1,
+    "server_momentum": 0.5,
+    "total_rounds": 500,
+    "rounds_per_eval": 500,
+    "rounds_per_checkpoint": 100,
+}
 
 
 def split(settings: dict[str, Any]) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -129,23 +144,30 @@ def central_score(folder: Path) -> float:
     return head.evaluate(*test, batch_size=4096, verbose=0)[1]
 
 
+def trained(folder: Path, **settings: Any) -> dict[str, Any]:
+    """Returns the summary of the run in a folder, and trains it first unless it has ended."""
+    if not (path := RunFolder(folder).summary).exists():
+        sketch_agg.train(**settings, output_dir=folder, quiet=True)
+    return json.loads(path.read_text())
+
+
 def run_case(name: str, data: Path) -> list[dict[str, Any]]:
     settings, seeds = CASES[name]
     settings = settings | ({"data": str(data / settings["data"])} if "data" in settings else {})
     rows = []
     for epsilon, seed in ((e, seed) for e, count in seeds.items() for seed in range(count)):
         folder = RUNS / f"{name}-{epsilon}-{seed}"
-        if not (path := RunFolder(folder).summary).exists():
-            sketch_agg.train(**settings, epsilon=epsilon, seed=seed, output_dir=folder, quiet=True)
-        summary = json.loads(path.read_text())
+        summary = trained(folder, **settings, epsilon=epsilon, seed=seed)
         keys = ("rounds", "num_parameters", "bits_per_parameter", "total_upload_bytes")
         found = {"score": private_score(settings, folder, summary)} | {k: summary[k] for k in keys}
         rows.append({"case": name, "epsilon": epsilon, "seed": seed, **found})
         print(rows[-1], flush=True)
-    if name != "cnn":
+    if name == "cnn":
+        exact = trained(RUNS / "cnn-exact", **settings, **NO_PRIVACY)["test_accuracy"]
+    else:
         exact = linear_score(settings) if "label_column" in settings else central_score(folder)
-        rows.append({"case": name, "epsilon": np.inf, "score": exact})
-        print(rows[-1], flush=True)
+    rows.append({"case": name, "epsilon": np.inf, "score": exact})
+    print(rows[-1], flush=True)
     return rows
 
 
