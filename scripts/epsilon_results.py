@@ -58,7 +58,7 @@ CASES = {
     ),
     "cnn": Case({"task": "emnist", **WRITERS}, {8: 1}),
 }
-# With these the CNN trains by plain FedAvg, with no noise, no sketch and a clip that is far away.
+# With these the CNN trains by FedAvg, with no noise, no sketch and a clip that is far away.
 NO_PRIVACY: dict[str, Any] = {
     "noise_multiplier": 0,
     "compression_rate": 1,
